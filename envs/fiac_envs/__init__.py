@@ -1,0 +1,1 @@
+"""Pure-functional environments, and exact dynamic programming for the finite ones."""

@@ -1,0 +1,96 @@
+"""Checks on what users pass in, with errors that name the cause."""
+
+import difflib
+import math
+from collections.abc import Collection
+from typing import Any
+
+import numpy as np
+
+
+class InputError(ValueError, TypeError):
+    """A request that cannot be met as given. The message names the cause."""
+
+
+def number(name: str, value: Any, low: float = -math.inf, high: float = math.inf) -> float:
+    """Return `value` as a finite float within `[low, high]`."""
+    if not _is_scalar(value, "iuf"):
+        raise InputError(f"{name} must be a number, not {value!r}")
+    if not (math.isfinite(value) and low <= value <= high):
+        raise InputError(f"{name} must be a finite number{_bounds(low, high)}, not {value}")
+    return float(value)
+
+
+def integer(name: str, value: Any, low: float = 1, high: float = math.inf) -> int:
+    """Return `value` as an int within `[low, high]`. A whole float such as `1e6` is accepted."""
+    if not _is_scalar(value, "iuf") or not float(value).is_integer():
+        raise InputError(f"{name} must be a whole number, not {value!r}")
+    if not low <= value <= high:
+        raise InputError(f"{name} must be a whole number{_bounds(low, high)}, not {value}")
+    return int(value)
+
+
+def flag(name: str, value: Any) -> bool:
+    """Return `value` as a bool, refusing anything that is merely truthy."""
+    if not _is_scalar(value, "b"):
+        raise InputError(f"{name} must be True or False, not {value!r}")
+    return bool(value)
+
+
+def known(kind: str, name: Any, valid: Collection[str]) -> str:
+    """Return `name` if it is in `valid`; otherwise raise, listing the nearest valid names."""
+    if isinstance(name, str) and name in valid:
+        return name
+    if close := nearest([name], valid):
+        hint = f"did you mean {' or '.join(close)}?"
+    else:
+        hint = f"choose from {', '.join(sorted(valid))}" if valid else "there are none"
+    raise InputError(f"unknown {kind} {name!r}; {hint}")
+
+
+def nearest(names: Collection[Any], valid: Collection[str]) -> list[str]:
+    """The valid names that `names` may be misspellings of."""
+    by_lower_case = {option.lower(): option for option in valid}
+    return [
+        by_lower_case[match]
+        for name in names
+        for match in difflib.get_close_matches(str(name).lower(), by_lower_case, cutoff=0.6)
+    ]
+
+
+def finite_array(name: str, value: Any) -> np.ndarray:
+    """Return a float64 copy of `value`, which must hold finite numbers only."""
+    try:
+        array = np.array(value, dtype=np.float64)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"{name} must be a rectangular array of numbers") from error
+    if not np.isfinite(array).all():
+        raise InputError(f"{name} must hold finite numbers only")
+    return array
+
+
+def distribution(name: str, value: Any) -> np.ndarray:
+    """Return `value` as float64 probabilities whose last axis sums to exactly 1."""
+    probs = finite_array(name, value)
+    if (probs < 0).any():
+        raise InputError(f"{name} holds a negative probability, {probs.min():g}")
+    totals = probs.sum(axis=-1, keepdims=True)
+    wrong = np.argwhere(np.abs(totals - 1) > 1e-5)
+    if len(wrong):
+        row = wrong[0][:-1].tolist() or ""
+        raise InputError(
+            f"probabilities must sum to 1, but {name}{row} sums to {totals[tuple(wrong[0])]:g}"
+        )
+    return probs / totals
+
+
+def _is_scalar(value: Any, kinds: str) -> bool:
+    if not (isinstance(value, int | float) or hasattr(value, "dtype")):
+        return False
+    return np.ndim(value) == 0 and np.asarray(value).dtype.kind in kinds
+
+
+def _bounds(low: float, high: float) -> str:
+    if high < math.inf:
+        return f" from {low} to {high}"
+    return f" of at least {low}" if low > -math.inf else ""

@@ -1,0 +1,1 @@
+"""Agents: their parts, their update, and the presets that put the parts together."""

@@ -1,0 +1,49 @@
+"""The matrix product of a dense layer, in the form that XLA runs fastest on a CPU for its shape.
+
+The library kernels are slow when one side is only a few wide, as observations, heads and a
+rollout's batch often are. Every form computes the same float32 sums.
+"""
+
+from typing import Any
+
+import jax
+from jax import Array
+
+_THIN = 4
+_SMALL_MATRIX = 64 * 64
+
+
+def product(x: Array, weights: Array, *_: Any, **__: Any) -> Array:
+    """`[batch, inputs] @ [inputs, outputs]`, with the signature of Flax's `dot_general`."""
+    if jax.default_backend() != "cpu":
+        return x @ weights
+    if len(x) <= _THIN < len(weights) and weights.size <= _SMALL_MATRIX:
+        return (x[:, :, None] * weights[None]).sum(axis=1)
+    if min(weights.shape) <= _THIN:
+        return _thin_product(x, weights)
+    return x @ weights
+
+
+@jax.custom_vjp
+def _thin_product(x: Array, weights: Array) -> Array:
+    return _multiply(x, weights)
+
+
+def _multiply(left: Array, right: Array) -> Array:
+    if len(right) > _THIN:
+        return left @ right
+    # A sum of outer products fuses with the elementwise work around it.
+    first, *others = (left[:, k : k + 1] * right[k : k + 1] for k in range(len(right)))
+    return sum(others, first)
+
+
+def _backward(inputs: tuple[Array, Array], cotangent: Array) -> tuple[Array, Array]:
+    x, weights = inputs
+    # Transposing the thin side is cheap, and the barriers stop XLA from undoing it.
+    barrier = jax.lax.optimization_barrier
+    if x.shape[1] <= _THIN:
+        return _multiply(cotangent, weights.T), barrier(x.T) @ cotangent
+    return _multiply(cotangent, weights.T), barrier(barrier(cotangent.T) @ x).T
+
+
+_thin_product.defvjp(lambda x, weights: (_multiply(x, weights), (x, weights)), _backward)

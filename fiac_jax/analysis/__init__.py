@@ -1,0 +1,1 @@
+"""Audits, the lesson, and figures."""

@@ -1,0 +1,1 @@
+"""Trajectories, the rollout, the λ-return, and statistics over seeds."""

@@ -1,0 +1,123 @@
+"""How members are split into blocks, to keep cores and devices busy and to fit the memory."""
+
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+import psutil
+from jax.experimental import multihost_utils
+from jax.extend.core import jaxprs_in_params
+
+from fiac_envs.checks import InputError
+
+# On a CPU, a block is fastest while its arrays stay in cache.
+_CPU_BLOCK_BYTES = 24 * 2**20
+# An update holds about this many arrays as large as its largest.
+_LIVE_ARRAYS = 8
+
+
+class Footprint(NamedTuple):
+    """The bytes that one member needs."""
+
+    state: int  # at all times
+    working: int  # in addition, during an update
+
+
+class Layout(NamedTuple):
+    members: np.ndarray  # [blocks, block size]: this process's share, padded with the last member
+    resident: bool  # whether all blocks stay on their devices between turns
+
+
+def on_cpu() -> bool:
+    return jax.default_backend() == "cpu"
+
+
+def is_first_process() -> bool:
+    return jax.process_index() == 0
+
+
+def is_only_process() -> bool:
+    return jax.process_count() == 1
+
+
+def threads() -> int:
+    """How many blocks run at once. One program leaves CPU cores idle, so each core gets its own."""
+    if not on_cpu():
+        return 1
+    process = psutil.Process()
+    cores = len(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else psutil.cpu_count()
+    return math.ceil(cores / jax.local_device_count())
+
+
+def footprint(state: Any, update: Any) -> Footprint:
+    """Estimate a member's needs from the shapes of its state and the jaxpr of its update."""
+    state_bytes = sum(map(_bytes, jax.tree.leaves(state)))
+    return Footprint(state_bytes, 2 * state_bytes + _LIVE_ARRAYS * max(_array_sizes(update)))
+
+
+def check_fits(footprints: list[Footprint], counts: list[int]) -> None:
+    """Refuse groups of `counts` members that cannot fit, however they are split."""
+    states = sum(size.state * count for size, count in zip(footprints, counts, strict=True))
+    working = max(size.working for size in footprints)
+    host = psutil.virtual_memory().available
+    # Gathering the results copies about half of the state.
+    needs = [(1.5 * states + working * threads() * on_cpu(), host, "memory")]
+    if not on_cpu():
+        needs.append((working, _device_bytes(), "device memory"))
+    for needed, available, kind in needs:
+        if needed > available:
+            raise InputError(
+                f"this run needs about {needed / 1e9:,.1f} GB of {kind} and {available / 1e9:,.1f} GB "
+                f"is free: {sum(counts):,} members hold {states / 1e9:,.2f} GB, and one update takes "
+                f"{working / 1e9:,.2f} GB. Use fewer seeds or settings, or a smaller network or batch"
+            )
+
+
+def layout(count: int, size: Footprint, groups: int) -> Layout:
+    """Split `count` members into equal blocks. Each block spans all local devices."""
+    devices = jax.local_device_count()
+    per_device = math.ceil(count / (jax.process_count() * devices))
+    resident = True
+    if on_cpu():
+        widest = _CPU_BLOCK_BYTES // size.working
+    else:
+        room = _device_bytes() // groups
+        resident = per_device * (size.state + size.working) <= room
+        widest = room // (size.state + size.working)
+    turns = math.ceil(per_device / (threads() * max(widest, 1)))
+    width = math.ceil(per_device / (turns * threads()))
+    shape = (jax.process_count(), math.ceil(per_device / width), devices * width)
+    padded = np.minimum(np.arange(math.prod(shape)), count - 1).reshape(shape)
+    return Layout(padded[jax.process_index()], resident)
+
+
+def from_all_processes(local: Any) -> Any:
+    """Concatenate every process's arrays along their leading axis."""
+    return local if is_only_process() else multihost_utils.process_allgather(local, tiled=True)
+
+
+def largest_anywhere(*local: float) -> list[float]:
+    """Each number's maximum over the processes, so that they all take the same decision."""
+    return from_all_processes(np.array([local], np.float32)).max(axis=0).tolist()
+
+
+def wait_for_all_processes() -> None:
+    largest_anywhere(0)
+
+
+def _device_bytes() -> int:
+    stats = jax.local_devices()[0].memory_stats()
+    return int(0.8 * (stats["bytes_limit"] - stats["bytes_in_use"]))
+
+
+def _bytes(array: Any) -> int:
+    return math.prod(array.shape) * array.dtype.itemsize
+
+
+def _array_sizes(jaxpr: Any) -> Iterator[int]:
+    for equation in jaxpr.eqns:
+        yield from (_bytes(out.aval) for out in equation.outvars if hasattr(out.aval, "shape"))
+        for inner in jaxprs_in_params(equation.params):
+            yield from _array_sizes(inner)

@@ -1,0 +1,109 @@
+"""The two compiled programs of training: one starts a block of members, and one advances it."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from fiac_envs.env import Env
+from fiac_jax.agents.agent import Agent
+from fiac_jax.agents.learner import Info, State, init, policy_at, update
+from fiac_jax.training.placement import on_cpu
+
+_MEMBERS = PartitionSpec("members")
+_CPU_OPTIONS = {
+    "xla_cpu_prefer_vector_width": 512,
+    "xla_cpu_copy_insertion_use_region_analysis": True,  # Fewer copies of the optimiser's state.
+    "xla_disable_hlo_passes": "cpu-parallel-task-assigner",  # Each core has its own block already.
+}
+
+
+class Member(NamedTuple):
+    """What sets one member apart. In a block, each leaf leads with `[members]`."""
+
+    agent: Agent
+    env_leaves: dict[int, Array]  # those that the grid varies, by position
+    seed: Array  # [] uint32
+
+
+class Report(NamedTuple):
+    """What the host needs at a log point. In a block, each leaf leads with `[members]`."""
+
+    tally: Array  # [2, len(Info)]: the sum of `Info` since the last log point, and its rounding
+    finite: Array  # [] bool: whether every parameter is
+    probs: Array | None  # [states, actions]: the policy, on a finite MDP
+
+
+def empty_tally(members: int) -> np.ndarray:
+    return np.zeros((members, 2, len(Info._fields)), np.float32)
+
+
+def begin(env: Env, member: Member) -> State:
+    return init(member.agent, _own_env(env, member), jax.random.key(member.seed))
+
+
+def advance(
+    shared: tuple[Env, Array], member: Member, tally: Array, state: State
+) -> tuple[State, Report]:
+    """The one training loop: `shared[1]` updates of one member."""
+    env, agent = _own_env(shared[0], member), member.agent
+
+    def one_update(_: Array, carry: tuple[State, Array]) -> tuple[State, Array]:
+        state, (total, lost) = carry
+        state, info = update(agent, env, state)
+        # Kahan's sum, because float32 stops counting at 2²⁴.
+        addend = jnp.stack(info) + lost
+        return state, jnp.stack([total + addend, addend - ((total + addend) - total)])
+
+    state, tally = jax.lax.fori_loop(0, shared[1], one_update, (state, tally))
+    finite = jnp.isfinite(jnp.concatenate([x.ravel() for x in jax.tree.leaves(state.model)])).all()
+    probs = None
+    if (all_obs := env.all_observations) is not None:
+        spaces = (env.observation_space, env.action_space)
+        policy: Any = policy_at(agent.network, spaces, state.model, all_obs)
+        probs = jnp.exp(policy.log_probs)
+    return state, Report(tally, finite, probs)
+
+
+@functools.cache
+def over_block(function: Callable[..., Any], donate: tuple[int, ...] = ()) -> Any:
+    """Jit `function(shared, *per_member)` for a block of members, spread over the local devices."""
+
+    def vmapped(shared: Any, per_member: tuple[Any, ...]) -> Any:
+        return jax.vmap(functools.partial(function, shared))(*per_member)
+
+    def block(shared: Any, *per_member: Any) -> Any:
+        if jax.local_device_count() == 1:
+            return vmapped(shared, per_member)
+        specs = {"in_specs": (PartitionSpec(), _MEMBERS), "out_specs": _MEMBERS}
+        return jax.shard_map(vmapped, mesh=_mesh(), check_vma=False, **specs)(shared, per_member)
+
+    return jax.jit(
+        block,
+        donate_argnums=donate,
+        out_shardings=by_member(),
+        compiler_options=_CPU_OPTIONS if on_cpu() else None,
+    )
+
+
+def by_member() -> NamedSharding:
+    return NamedSharding(_mesh(), _MEMBERS)
+
+
+def everywhere() -> NamedSharding:
+    return NamedSharding(_mesh(), PartitionSpec())
+
+
+@functools.cache
+def _mesh() -> Mesh:
+    return Mesh(jax.local_devices(), ("members",))
+
+
+def _own_env(env: Env, member: Member) -> Env:
+    leaves, structure = jax.tree.flatten(env)
+    return structure.unflatten([member.env_leaves.get(i, leaf) for i, leaf in enumerate(leaves)])

@@ -1,0 +1,34 @@
+"""The progress bar."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+
+from rich import progress
+from rich.console import Console
+
+
+@contextlib.contextmanager
+def progress_bar(label: str, steps: int, show: bool) -> Iterator[Callable[[int], None]]:
+    """Yield a function that takes the steps done. A log file gets a plain line for each tenth."""
+    console = Console(stderr=True, quiet=not show, markup=False, highlight=False)
+    if show and (console.is_terminal or console.is_jupyter):
+        columns = (
+            progress.TextColumn("{task.description}", markup=False),
+            progress.BarColumn(),
+            progress.TaskProgressColumn(),
+            progress.TimeRemainingColumn(elapsed_when_finished=True),
+        )
+        with progress.Progress(*columns, console=console, refresh_per_second=4) as bar:
+            task = bar.add_task(label, total=None)  # It pulses while compiling.
+            yield lambda done: bar.update(task, total=steps, completed=done)
+        return
+
+    tenths_shown = 0
+
+    def print_line(done: int) -> None:
+        nonlocal tenths_shown
+        if 10 * done // steps > tenths_shown:
+            tenths_shown = 10 * done // steps
+            console.print(f"{label}: {done:,} of {steps:,} steps", soft_wrap=True)
+
+    yield print_line
