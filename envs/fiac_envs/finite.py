@@ -206,7 +206,7 @@ def _from_lists(table: Any) -> Outcomes:
         prob, successor, reward, terminated = np.moveaxis(padded.astype(np.float64), 3, 0)
     except (LookupError, TypeError, ValueError) as error:
         raise InputError(
-            "table[s][a] must list (prob, next_state, reward, terminated) for every state and action"
+            "table[s][a] must list (prob, next_state, reward, terminated) for every s and a"
         ) from error
     for state in np.unique(successor):
         checks.integer("next_state", state, 0, len(rows) - 1)

@@ -97,7 +97,7 @@ class GymnaxEnv(Env):
 
     @property
     def _has_plain_step(self) -> bool:
-        """Whether `step` is just `step_env` and a reset. With a wrapper or an override it is not."""
+        """Whether `step` is just `step_env` and a reset. A wrapper or an override is more."""
         return all(
             getattr(type(self.inner), method, None) is getattr(Environment, method)
             for method in ("step", "reset")
@@ -217,7 +217,7 @@ def _action_space(space: Any) -> Space:
 
 
 def _layout(space: Any) -> Any:
-    """A hashable outline: a size for an index, None for an array, `(key, layout)` pairs for parts."""
+    """Hashable: a size for an index, None for an array, `(key, layout)` pairs for parts."""
     if isinstance(space, spaces.Discrete):
         return int(space.n)
     if isinstance(space, spaces.Dict):

@@ -9,7 +9,7 @@ from fiac_envs import checks
 from fiac_envs.checks import InputError
 from fiac_envs.finite import FiniteMDP
 
-GRID_SIDE, HAZARD, GOAL = 3, 5, 8
+GRID_SIDE, HAZARD, GOAL, MOVE_LIMIT = 3, 5, 8, 24
 MOVES = {"up": (-1, 0), "right": (0, 1), "down": (1, 0), "left": (0, -1)}
 TOY_TEXT = (
     "FrozenLake-v1",
@@ -21,7 +21,7 @@ TOY_TEXT = (
 
 
 def hazard_grid() -> FiniteMDP:
-    """Nine cells. From cell 0, reach the goal (8, +10) and not the hazard (5, −10); a move is −1."""
+    """From cell 0 of nine, reach the goal (8, +10) and not the hazard (5, −10). A move is −1."""
     cells = GRID_SIDE**2
     transitions = np.zeros((cells, len(MOVES), cells))
     for cell, (action, move) in itertools.product(range(cells), enumerate(MOVES.values())):
@@ -29,7 +29,7 @@ def hazard_grid() -> FiniteMDP:
         transitions[cell, action, row * GRID_SIDE + column] = 1
     rewards = np.full(transitions.shape, -1.0)
     rewards[..., HAZARD], rewards[..., GOAL] = -10, 10
-    return FiniteMDP(transitions, rewards, terminal=[HAZARD, GOAL], time_limit=24)
+    return FiniteMDP(transitions, rewards, terminal=[HAZARD, GOAL], time_limit=MOVE_LIMIT)
 
 
 def umbrella(length: int = 50) -> FiniteMDP:

@@ -64,7 +64,7 @@ class Agent(struct.PyTreeNode):
     critic_learning_rate: float | None = None
     gamma: float = 0.99
     lam: float = 0.9
-    entropy: float = 3e-3
+    entropy: float = 2.5e-3
     max_grad_norm: float | None = 0.5
     num_envs: int = _static(4)
     rollout: int = _static(64)

@@ -115,7 +115,7 @@ class FutureCritic(Critic):
     collection stops. It never sees z, which would bias the gradient.
 
     Attributes:
-        feature: a `Window`, a `FinalReward`, a function from a `Trajectory` to `[T, N, ...]`, or None.
+        feature: a `Window`, a `FinalReward`, None, or a function of the `Trajectory`.
         embed: the width of the embeddings, and of each slot of a window.
     """
 

@@ -42,7 +42,7 @@ class MLP(nn.Module):
 
 
 class Table(nn.Module):
-    """Stands in for a torso on a finite MDP: one coefficient for each state and output, from zero."""
+    """In place of a torso on a finite MDP: a coefficient for each state and output, from zero."""
 
 
 class StateNetwork(nn.Module):
@@ -56,7 +56,7 @@ class StateNetwork(nn.Module):
     def __call__(self, obs: Array) -> Array:
         if isinstance(self.torso, Table) and isinstance(self.space, Discrete):
             shape = (self.space.n, self.outputs)
-            return self.param("table", nn.initializers.zeros, shape, jnp.float32)[obs]
+            return jnp.asarray(self.param("table", nn.initializers.zeros, shape, jnp.float32))[obs]
         hidden = self.torso(encode(self.space, obs, STATE_EMBEDDING, "embedding"))
         return head(hidden, self.outputs)
 

@@ -8,10 +8,13 @@ import optax
 from fiac_envs.checks import InputError
 from fiac_jax.agents.agent import Agent
 from fiac_jax.agents.critics import Critic, FutureCritic, StateCritic
-from fiac_jax.agents.networks import Table
+from fiac_jax.agents.networks import MLP, Table
 from fiac_jax.agents.reward_model import RewardModel
 from fiac_jax.agents.rules import Clipped, Rule
 from fiac_jax.agents.settings import Settings, configure
+
+# An actor that trusts F or Q alone collapses onto one action if it outruns that critic.
+_CAUTIOUS = {"learning_rate": 5e-4, "lam": 0.6}
 
 
 def fiac(**settings: Unpack[Settings]) -> Agent:
@@ -21,17 +24,18 @@ def fiac(**settings: Unpack[Settings]) -> Agent:
     `fiac(episodic=True, baseline=False, num_envs=1, max_grad_norm=None, embed=32,
     network=MLP((256, 256, 256), layer_norm=True))`.
     """
-    return _preset("fiac", FutureCritic(), settings)
+    return _preset("fiac", FutureCritic(), settings, **_CAUTIOUS)
 
 
 def q_td_ac(**settings: Unpack[Settings]) -> Agent:
     """The score is weighted by `Q(s, a) − V(s)`: it is `fiac` with no feature."""
-    return _preset("q_td_ac", FutureCritic(feature=None), settings)
+    return _preset("q_td_ac", FutureCritic(feature=None), settings, **_CAUTIOUS)
 
 
 def v_td_ac(**settings: Unpack[Settings]) -> Agent:
     """The score is weighted by the one-step TD error, `r + γV(s′) − V(s)`."""
-    return _preset("v_td_ac", StateCritic(one_step=True), settings)
+    # Without LayerNorm, V rises fastest at extreme observations, and the actor goes after those.
+    return _preset("v_td_ac", StateCritic(one_step=True), settings, network=MLP(layer_norm=True))
 
 
 def a2c(**settings: Unpack[Settings]) -> Agent:
@@ -48,8 +52,8 @@ def factored_fiac(**settings: Unpack[Settings]) -> Agent:
 
 
 def ppo(**settings: Unpack[Settings]) -> Agent:
-    """Proximal policy optimisation, with any `critic`. It adds `epochs`, `minibatches` and `clip`."""
-    defaults = {"learning_rate": 5e-4, "lam": 0.95, "entropy": 0.01, "rollout": 128}
+    """Proximal policy optimisation, with any `critic`. It adds `epochs`, `minibatches`, `clip`."""
+    defaults = {"lam": 0.95, "entropy": 0.01, "rollout": 128}
     return _preset("ppo", StateCritic(), settings, rule=Clipped(), **defaults)
 
 

@@ -19,7 +19,7 @@ _LEAST_KEPT = 0.1  # Some of every residual is kept, so that no reward is ever i
 
 
 class RewardRegression(struct.PyTreeNode):
-    """Sufficient statistics over `D` fixed features of (s, a, s′, terminated), and the residuals."""
+    """Sufficient statistics over `D` fixed features of (s, a, s′, terminated), and residuals."""
 
     projection: Array  # [inputs + 1, _RANDOM_FEATURES]
     centre: Array  # [inputs]: fixed by the first rollout, like `scale`

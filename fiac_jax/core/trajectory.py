@@ -32,7 +32,7 @@ class Trajectory(struct.PyTreeNode):
 
     @property
     def stops(self) -> Array:
-        """`[T, N]`: whether the episode or the rollout stops at t, so that no step t + 1 follows."""
+        """`[T, N]`: whether the episode or the rollout stops at t, so no step t + 1 follows."""
         return (self.terminated | self.truncated).at[-1].set(True)
 
     def evaluate(

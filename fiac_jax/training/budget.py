@@ -21,7 +21,7 @@ class Budget(NamedTuple):
         steps = checks.integer("steps", steps, high=MAX_STEPS)
         if steps < batch:
             raise InputError(
-                f"steps={steps:,} is less than one update, which takes rollout × num_envs = {batch:,}"
+                f"steps={steps:,} is less than one update of rollout × num_envs = {batch:,}"
             )
         return cls(steps, steps, min(log_points, steps // batch))
 

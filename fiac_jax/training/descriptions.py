@@ -22,7 +22,7 @@ from fiac_jax.agents.presets import PRESETS
 from fiac_jax.agents.reward_model import RewardModel
 from fiac_jax.agents.settings import settings_of
 
-_PARTS = {
+PARTS = {
     part.__name__: part
     for part in (
         MLP,
@@ -72,7 +72,7 @@ def describe(value: Any, depth: int = 0) -> Any:
         return {str(key): inner(item) for key, item in value.items()}
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         fields = (f.name for f in dataclasses.fields(value) if f.name not in ("parent", "name"))
-        kind = "part" if _PARTS.get(name) is type(value) else "own"
+        kind = "part" if PARTS.get(name) is type(value) else "own"
         return {kind: name} | {field: inner(getattr(value, field)) for field in fields}
     if getattr(optax, name, None) is value:
         return {"optax": name}
@@ -114,7 +114,7 @@ def rebuild(name: str, description: Any, own: dict[str, Any]) -> Any:
         fields = {
             key: rebuild(key, value, own) for key, value in description.items() if key != "part"
         }
-        return _PARTS[description["part"]](**fields)
+        return PARTS[description["part"]](**fields)
     if "own" not in description:
         return description
     error = InputError(

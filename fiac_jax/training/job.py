@@ -1,5 +1,6 @@
 """A run in progress: what it trains, how far it has come, and its saved form."""
 
+import time
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -30,11 +31,12 @@ class Job:
         self.budget = Budget.of(steps, self.log_points, self.largest_batch)
         self.done = 0  # the part of the budget that is spent
         self.log = Log(sweep)
-        self.timing = Timing(0.0, 0.0)
+        started = time.perf_counter()
         self.cohorts = [Cohort([sweep.points[i] for i in g], sweep.seeds) for g in sweep.groups]
         placement.check_fits([c.footprint for c in self.cohorts], [c.size for c in self.cohorts])
         for cohort in self.cohorts:
             cohort.lay_out(len(self.cohorts))
+        self.timing = Timing(compile_s=time.perf_counter() - started, train_s=0.0)  # Tracing.
 
     @property
     def label(self) -> str:

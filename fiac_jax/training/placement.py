@@ -42,13 +42,15 @@ def is_only_process() -> bool:
     return jax.process_count() == 1
 
 
+def cores() -> int:
+    """How many CPU cores this process may use."""
+    process = psutil.Process()
+    return len(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else psutil.cpu_count()
+
+
 def threads() -> int:
     """How many blocks run at once. One program leaves CPU cores idle, so each core gets its own."""
-    if not on_cpu():
-        return 1
-    process = psutil.Process()
-    cores = len(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else psutil.cpu_count()
-    return math.ceil(cores / jax.local_device_count())
+    return math.ceil(cores() / jax.local_device_count()) if on_cpu() else 1
 
 
 def footprint(state: Any, update: Any) -> Footprint:
@@ -69,9 +71,10 @@ def check_fits(footprints: list[Footprint], counts: list[int]) -> None:
     for needed, available, kind in needs:
         if needed > available:
             raise InputError(
-                f"this run needs about {needed / 1e9:,.1f} GB of {kind} and {available / 1e9:,.1f} GB "
-                f"is free: {sum(counts):,} members hold {states / 1e9:,.2f} GB, and one update takes "
-                f"{working / 1e9:,.2f} GB. Use fewer seeds or settings, or a smaller network or batch"
+                f"this run needs about {needed / 1e9:,.1f} GB of {kind}, and "
+                f"{available / 1e9:,.1f} GB is free: {sum(counts):,} members hold "
+                f"{states / 1e9:,.2f} GB, and one update takes {working / 1e9:,.2f} GB. "
+                "Use fewer seeds or settings, or a smaller network or batch"
             )
 
 

@@ -69,14 +69,19 @@ class Sweep:
         for_env = {k: v for k, v in settings.items() if k not in Settings.__annotations__}
         key = tuple(for_env.items())
         if key not in self._envs:
-            try:
-                self._envs[key] = make_env(self.env, **for_env)
-            except InputError as error:
-                misspelt = checks.nearest(for_env, setting_names(self.agent))
-                hint = f" (or the agent's {' or '.join(misspelt)}?)" if misspelt else ""
-                raise InputError(f"in the grid: {error}{hint}") from error
+            self._envs[key] = env_with(self.env, for_env, self.agent)
         for_agent = {k: v for k, v in settings.items() if k not in for_env}
         return Point(configure(self.agent, **for_agent), self._envs[key])
+
+
+def env_with(env: Any, settings: dict[str, Any], agent: Agent) -> Env:
+    """`make_env` for settings that are not the agent's, though they may be misspellings of them."""
+    try:
+        return make_env(env, **settings)
+    except InputError as error:
+        misspelt = checks.nearest(settings.keys() - {"reward_noise"}, setting_names(agent))
+        hint = f" (or is it the agent's {' or '.join(misspelt)}?)" if misspelt else ""
+        raise InputError(f"{error}{hint}") from error
 
 
 def _seeds(seeds: Any) -> list[int]:

@@ -1,0 +1,168 @@
+"""How well the agents learn, on seeds that no setting was chosen on.
+
+Results are kept in `benchmarks/results/`, so a second call resumes or only prints.
+"""
+
+import functools
+from typing import Literal
+
+import jax
+import numpy as np
+import tyro
+
+import fiac_jax as fj
+from benchmarks import study
+from benchmarks.protocol import (
+    Results,
+    Task,
+    final,
+    final_iqm,
+    measure,
+    print_table,
+    steps_to_reach,
+    summary,
+    tune,
+)
+
+LAKE = "FrozenLake8x8-v1"
+PENDULUM = {"gamma": 0.9, "entropy": 0.0, "normalize_obs": True}
+LARGER_PPO = {"gamma": 0.95, "num_envs": 16, "minibatches": 16, "epochs": 6}
+
+
+def recorded(results, name, preset, task, seeds, settings=None):
+    key = f"{name} on {task.name}, noise {task.noise:g}, {task.budget} steps"
+    return results.get(key, lambda: measure(preset(), task, seeds, settings))
+
+
+def defaults(results):
+    """Default settings, 16 seeds."""
+    rows = []
+    for preset, task, settings in [
+        (fj.fiac, Task(LAKE, 0, 3_000_000), {}),
+        (fj.a2c, Task(LAKE, 0, 3_000_000), {}),
+        (fj.fiac, Task("CartPole-v1", 0, 1_000_000), {}),
+        (fj.a2c, Task("CartPole-v1", 0, 1_000_000), {}),
+        (fj.ppo, Task("CartPole-v1", 0, 500_000), {}),
+        (fj.ppo, Task("Pendulum-v1", 0, 1_000_000), PENDULUM | LARGER_PPO),
+    ]:
+        record = recorded(results, preset.__name__, preset, task, 16, settings)
+        rows.append([preset.__name__, task.name, f"{task.budget:,}", settings, summary(record)])
+    print_table(["agent", "task", "steps", "settings", "final return"], rows)
+
+
+def against_rejax(results):
+    """Both PPOs at `fj.ppo`'s defaults; each final policy then plays 50 fresh episodes."""
+    from benchmarks.peers import rejax_ppo
+
+    agent, seeds, episodes, steps = fj.ppo(), 16, 50, 499_712
+
+    def ours(name):
+        run = fj.train(agent, fj.make_env(name), steps, seeds, progress=False)
+        played = (run.policy(seed).evaluate(episodes=episodes) for seed in run.seeds)
+        return [float(result["episode_return"].mean()) for result in played]
+
+    def theirs(name):
+        from rejax.evaluate import evaluate
+
+        ppo = rejax_ppo(name, agent, steps)
+
+        def score(key):
+            act = ppo.make_act(ppo.train(key)[0])
+            return evaluate(
+                act, jax.random.fold_in(key, 9), ppo.env, ppo.env_params, episodes, 500
+            )[1].mean()
+
+        return jax.jit(jax.vmap(score))(jax.random.split(jax.random.key(0), seeds)).tolist()
+
+    def cell(side, name):
+        scores = results.get(f"{side.__name__} PPO on {name}", lambda: side(name))
+        return summary({"curves": np.tile(np.c_[scores], 40), "budget": steps})
+
+    rows = ([name, cell(ours, name), cell(theirs, name)] for name in ("CartPole-v1", "Acrobot-v1"))
+    print_table(["task", "fiac_jax", "rejax"], list(rows))
+
+
+def noisy(results):
+    """`factored_fiac` under noise, 32 seeds, and the study's best other agent on the same seeds."""
+    factored = functools.partial(recorded, results, "factored_fiac", fj.factored_fiac)
+    short = {
+        "num_envs": 1,
+        "rollout": 50,
+        "lam": 0.95,
+        "entropy": 1e-3,
+        "critic_learning_rate": 1e-2,
+    }
+    records = {
+        "noisy FrozenLake": factored(Task(LAKE, 0.5, 2_000_000), 32),
+        "noisy FrozenLake, longer": factored(Task(LAKE, 0.5, 6_400_000), 32),
+        "Umbrella": factored(Task("Umbrella", 0, 80_000), 32, short),
+        "noisy CartPole": factored(Task("CartPole-v1", 2, 500_000), 32, {"learning_rate": 2e-3}),
+    }
+    print_table(
+        ["task", "steps", "settings", "final return", "worst seed"],
+        (
+            [name, f"{r['budget']:,}", r["settings"], summary(r), f"{float(final(r).min()):.3f}"]
+            for name, r in records.items()
+        ),
+    )
+    rows, studied = [], Results("study")
+    for name in ("noisy FrozenLake", "Umbrella"):
+        task = study.TASKS[name]._replace(budget=records[name]["budget"])
+        agents = study.agents_for(task)
+        others = {k: study.tuned(studied, name, k) for k in agents if k != "factored_fiac"}
+        best = max(others, key=lambda label: final_iqm(others[label]))
+        rival = recorded(results, best, agents[best].replace, task, 32, others[best]["settings"])
+        level = final_iqm(rival)
+        reached = (steps_to_reach(record, level) for record in (rival, records[name]))
+        rows.append([name, best, summary(rival), *reached])
+    print_table(["task", "best other", "its final return", "its steps to that", "ours"], rows)
+
+
+def clean(results):
+    """With no noise and equal settings: what `a2c` reaches, and when `factored_fiac` does."""
+    rows = []
+    for task, settings in [
+        (Task(LAKE, 0, 1_000_000), {}),
+        (Task("CartPole-v1", 0, 400_000), {"learning_rate": 2e-3}),
+        (Task("Acrobot-v1", 0, 300_000), {"learning_rate": 1e-3}),
+        (Task("Pendulum-v1", 0, 800_000), PENDULUM | {"rollout": 16, "lam": 0.5}),
+    ]:
+        plain = recorded(results, "a2c", fj.a2c, task, 32, settings)
+        longer = task._replace(budget=task.budget * 6 // 5)
+        factored = recorded(results, "factored_fiac", fj.factored_fiac, longer, 32, settings)
+        reached = (steps_to_reach(record, final_iqm(plain)) for record in (plain, factored))
+        rows.append([task.name, f"{task.budget:,}", summary(plain), summary(factored), *reached])
+    header = ["task", "steps", "a2c", "factored_fiac at 1.2×", "a2c's steps to a2c's", "factored's"]
+    print_table(header, rows)
+
+
+def held_out(results):
+    """Noisy tasks first run after the design was fixed. All agents tune on the same settings."""
+    presets = (fj.factored_fiac, fj.a2c, fj.fiac, fj.ppo)
+    grid = {"learning_rate": [2.5e-4, 1e-3, 3e-3], "lam": [0.5, 0.95]}
+
+    def cell(preset, task):
+        def tune_then_measure():
+            return measure(preset(), task, 12, tune(preset(), task, grid, seeds=2))
+
+        return summary(
+            results.get(f"tuned {preset.__name__} on noisy {task.name}", tune_then_measure)
+        )
+
+    tasks = (
+        Task("Taxi-v4", 10, 500_000),
+        Task("Acrobot-v1", 5, 200_000),
+        Task("Catch-bsuite", 2, 100_000),
+    )
+    rows = [[t.name, t.noise, f"{t.budget:,}", *(cell(p, t) for p in presets)] for t in tasks]
+    print_table(["task", "noise", "steps", *(preset.__name__ for preset in presets)], rows)
+
+
+def main(part: Literal["defaults", "against_rejax", "noisy", "clean", "held_out"], /):
+    """Run one part."""
+    parts = (defaults, against_rejax, noisy, clean, held_out)
+    next(run for run in parts if run.__name__ == part)(Results("learning"))
+
+
+if __name__ == "__main__":
+    tyro.cli(main)

@@ -1,0 +1,135 @@
+"""How the learning benchmarks tune, score and remember. Every agent goes through the same code."""
+
+import json
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import xarray as xr
+
+import fiac_jax as fj
+from fiac_jax.agents.settings import configure
+
+RESULTS = Path(__file__).parent / "results"
+# Reported seeds count up from 0, so they never meet these.
+FIRST_TUNING_SEED = 1000
+POINTS = 40
+
+
+class Task(NamedTuple):
+    name: str
+    noise: float
+    budget: int  # live steps for each seed
+    cap: int = 1  # an episodic agent may simulate this many times the budget
+
+    @property
+    def env(self):
+        return fj.make_env(self.name, reward_noise=self.noise)
+
+
+class Results:
+    """Measurements by name, kept in a JSON file, so that a stopped benchmark resumes."""
+
+    def __init__(self, name):
+        self.path = RESULTS / f"{name}.json"
+        self.entries = json.loads(self.path.read_text()) if self.path.exists() else {}
+
+    def get(self, key, measure):
+        if key not in self.entries:
+            print(f"measuring {key}", flush=True)
+            self.entries[key] = measure()
+            lines = (f"{json.dumps(k)}: {json.dumps(v)}" for k, v in self.entries.items())
+            RESULTS.mkdir(exist_ok=True)
+            partial = self.path.with_suffix(".partial")
+            partial.write_text("{\n" + ",\n".join(lines) + "\n}\n")
+            partial.replace(self.path)
+        return self.entries[key]
+
+
+class _BudgetSpentError(Exception):
+    pass
+
+
+def curves(agent, task, seeds, grid=None):
+    """Each member's return at 40 even marks of live steps, and whether it got to the last one.
+
+    The return is exact on a finite MDP, and otherwise that of the episodes since the last mark.
+    A member that hits the task's cap first keeps its last return.
+    """
+    points = []
+
+    def record(metrics):
+        points.append(metrics)
+        if agent.episodic and (metrics["live_steps"] >= task.budget).all():
+            raise _BudgetSpentError
+
+    cap = task.cap if agent.episodic else 1
+    try:
+        options = {"grid": grid, "log_points": POINTS * cap, "progress": False, "callback": record}
+        fj.train(agent, task.env, task.budget * cap, seeds, **options)
+    except _BudgetSpentError:
+        pass
+    metrics = xr.concat(points, "step").transpose(..., "step")
+    score = metrics["exact_return" if "exact_return" in metrics else "episode_return"]
+    marks = np.arange(1, POINTS + 1) * task.budget / POINTS
+
+    def at_marks(live, values):
+        logged = ~np.isnan(values)
+        return np.interp(marks, live[logged], values[logged])
+
+    resampled = np.vectorize(at_marks, signature="(n),(n)->(m)")(metrics["live_steps"], score)
+    return resampled, (metrics["live_steps"][..., -1] >= 0.99 * task.budget).to_numpy()
+
+
+def measure(agent, task, seeds, settings=None):
+    """Curves on the seeds `0 .. seeds - 1`, as a record for `Results`."""
+    values, spent = curves(configure(agent, **settings or {}), task, seeds)
+    rounded = [[float(f"{x:.4g}") for x in row] for row in values]
+    return {
+        "settings": settings,
+        "budget": task.budget,
+        "short": int((~spent).sum()),
+        "curves": rounded,
+    }
+
+
+def tune(agent, task, grid, seeds):
+    """The point of `grid` with the best mean return over the last quarter, on tuning seeds."""
+    values, _ = curves(agent, task, range(FIRST_TUNING_SEED, FIRST_TUNING_SEED + seeds), grid)
+    scores = values[..., -POINTS // 4 :].mean(axis=(-1, -2))
+    best = np.unravel_index(np.nanargmax(scores), scores.shape)
+    return {name: grid[name][i] for name, i in zip(grid, best, strict=True)}
+
+
+def as_array(record):
+    values = np.array(record["curves"])
+    steps = np.arange(1, POINTS + 1) * record["budget"] // POINTS
+    return xr.DataArray(values, {"seed": np.arange(len(values)), "step": steps})
+
+
+def final(record):
+    """Each seed's mean over the last 5% of the budget."""
+    return as_array(record)[:, -POINTS // 20 :].mean("step")
+
+
+def final_iqm(record):
+    return float(fj.iqm(final(record))["iqm"])
+
+
+def steps_to_reach(record, level):
+    """The first mark at which the IQM is at least `level`, or None."""
+    curve = fj.iqm(as_array(record))["iqm"]
+    return int(curve["step"][curve >= level][0]) if (curve >= level).any() else None
+
+
+def summary(record):
+    scores = fj.iqm(final(record))
+    iqm, low, high = (float(scores[name]) for name in ("iqm", "low", "high"))
+    digits = 3 if max(abs(low), abs(high)) < 10 else 0
+    return f"{iqm:.{digits}f} [{low:.{digits}f}, {high:.{digits}f}]"
+
+
+def print_table(header, rows):
+    for row in (header, ["---"] * len(header), *rows):
+        print("| " + " | ".join(map(str, row)) + " |")
+    print(flush=True)

@@ -1,0 +1,35 @@
+"""The entry point. Commands import JAX only when they run, so `--help` is instant."""
+
+import os
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import platformdirs
+import tyro
+
+from fiac_envs.checks import InputError
+from fiac_jax.cli.audit import Audit
+from fiac_jax.cli.bench import Bench
+from fiac_jax.cli.lesson import Lesson
+from fiac_jax.cli.training import Compare, Train
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    commands: Any = Compare | Train | Audit | Lesson | Bench
+    command = tyro.cli(
+        commands,
+        prog="fiac",
+        description="Train, compare and audit actor-critic agents.",
+        args=arguments,
+        config=(tyro.conf.FlagCreatePairsOff,),
+    )
+    os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", platformdirs.user_cache_dir("fiac_jax"))
+    try:
+        command.run()
+    except (InputError, OSError) as error:
+        print(f"fiac: {error}", file=sys.stderr)
+        sys.exit(2)
+    except KeyboardInterrupt as stop:
+        print(f"fiac: stopped{': ' * bool(stop.args)}{stop}", file=sys.stderr)
+        sys.exit(130)

@@ -1,0 +1,108 @@
+"""Where and how the commands write: folders, tables, CSV and JSON."""
+
+import dataclasses
+import itertools
+import json
+import math
+import tempfile
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from fiac_envs.checks import InputError
+
+
+class Output:
+    """A folder for results. Earlier results in it are refused at once, unless `overwrite`."""
+
+    def __init__(
+        self, folder: Path | None, command: str, files: Sequence[str], overwrite: bool
+    ) -> None:
+        self._folder, self._command = folder and folder.expanduser(), command
+        self._written: list[str] = []
+        wanted = (self._folder or Path("results")).absolute()
+        if self._folder and not overwrite:
+            for path in (self._folder / name for name in files):
+                if path.exists():
+                    raise InputError(
+                        f"{path} exists: pass --overwrite to replace it, or another --out"
+                    )
+        nearest = next(path for path in (wanted, *wanted.parents) if path.exists())
+        try:
+            tempfile.TemporaryFile(dir=nearest).close()
+        except OSError as error:
+            raise OSError(f"cannot write in {wanted}: {error.strerror}") from error
+
+    def path(self, name: str) -> Path:
+        """Where to write `name`. The folder is made now, so a refused command leaves nothing."""
+        if self._folder is None:
+            self._folder = _new_folder(self._command)
+        self._folder.mkdir(parents=True, exist_ok=True)
+        self._written.append(name)
+        return self._folder / name
+
+    def write_json(self, name: str, value: Any) -> None:
+        text = json.dumps(_plain(value), indent=1, ensure_ascii=False)
+        self.path(name).write_text(text + "\n", encoding="utf-8")
+
+    def write_csv(self, name: str, frame: Any) -> None:
+        frame.map(_as_text).to_csv(self.path(name), index=False)
+
+    def announce(self) -> None:
+        say(f"Wrote {', '.join(self._written)} in {self._folder}")
+
+
+def say(text: Any) -> None:
+    Console(markup=False, highlight=False, emoji=False).print(text)
+
+
+def show_table(title: str, header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    for i, name in enumerate(header):
+        table.add_column(name, justify="right" if i else "left", overflow="fold")
+    for row in rows:
+        table.add_row(*map(cell, row))
+    say(title)
+    say(table)
+
+
+def cell(value: Any) -> str:
+    if isinstance(value, np.ndarray):
+        return "[" + ", ".join(f"{x:.3f}" for x in value) + "]"
+    if isinstance(value, float):
+        return "–" if math.isnan(value) else f"{value:.4g}"
+    return "–" if value is None else str(value)
+
+
+def _new_folder(command: str) -> Path:
+    for number in itertools.count(1):
+        try:
+            (folder := Path("results", f"{command}-{number}")).mkdir(parents=True)
+            break
+        except FileExistsError:
+            continue
+    return folder
+
+
+def _as_text(value: Any) -> Any:
+    """Keep a spreadsheet from running a user's text as a formula."""
+    return f"'{value}" if isinstance(value, str) and value.startswith(tuple("=+-@\t\r")) else value
+
+
+def _plain(value: Any) -> Any:
+    if dataclasses.is_dataclass(value):
+        value = vars(value)
+    elif hasattr(value, "_asdict"):
+        value = value._asdict()
+    elif isinstance(value, np.ndarray | np.generic):
+        value = value.tolist()
+    if isinstance(value, dict):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value

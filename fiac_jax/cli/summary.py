@@ -1,0 +1,57 @@
+"""What `compare` and `train` report about their runs."""
+
+from typing import Any
+
+import pandas as pd
+
+from fiac_envs.exact import share_of_optimum
+from fiac_envs.finite import FiniteMDP
+from fiac_jax.analysis.plots import (
+    MAX_CURVES,
+    grid_points,
+    plot_curves,
+    plot_sensitivity,
+    task_label,
+)
+from fiac_jax.cli.output import Output, cell, show_table
+from fiac_jax.core.statistics import iqm
+from fiac_jax.training.run import Run
+
+
+def report(runs: dict[str, Run], output: Output) -> None:
+    """Print the final scores, and write them with the curves and the figures."""
+    first = next(iter(runs.values()))
+    rows = [_row(label, run, point) for label, run in runs.items() for point in grid_points(run)]
+    show_table(
+        f"{task_label(first)}, {len(first.seeds)} seeds: {first.metric().long_name.lower()} over "
+        f"the last 5% of {int(first.metrics['step'][-1]):,} steps",
+        ["agent", *first.grid, "IQM", "90% interval", "share of optimum", "diverged", "steps/s"],
+        (
+            [
+                *(row[name] for name in ("agent", *first.grid, "iqm")),
+                f"{cell(row['low'])} to {cell(row['high'])}" if row["n"] > 1 else None,
+                None if pd.isna(row["share_of_optimum"]) else f"{row['share_of_optimum']:.1%}",
+                row["diverged"],
+                f"{row['steps_per_second']:,}",
+            ]
+            for row in rows
+        ),
+    )
+    output.write_csv("summary.csv", pd.DataFrame(rows))
+    curves = {label: run.metrics.to_dataframe() for label, run in runs.items()}
+    output.write_csv("curves.csv", pd.concat(curves, names=["agent"]).reset_index())
+    if len(rows) <= MAX_CURVES:
+        plot_curves(runs).savefig(output.path("curves.png"))
+    if first.grid and all(run.final().notnull().any() for run in runs.values()):
+        plot_sensitivity(runs).savefig(output.path("sensitivity.png"))
+    output.announce()
+
+
+def _row(label: str, run: Run, point: dict[str, Any]) -> dict[str, Any]:
+    scores = {str(name): x.item() for name, x in iqm(run.final().sel(point)).items()}
+    agent, env, _ = run.member(run.seeds[0], **point)
+    share = (
+        share_of_optimum(env, scores["iqm"], agent.gamma) if isinstance(env, FiniteMDP) else None
+    )
+    extras = {"share_of_optimum": share, "steps_per_second": round(run.steps_per_second)}
+    return {"agent": label, **point, "metric": run.metric().name, **scores, **extras}

@@ -1,0 +1,87 @@
+"""`fiac train` and `fiac compare`."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from tyro.conf import arg
+
+from fiac_envs.checks import InputError
+from fiac_jax.cli.options import Assignments, Count, Task, assignments
+
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+    from fiac_jax.cli.output import Output
+
+_FILES = ("summary.csv", "curves.csv", "curves.png", "sensitivity.png")
+
+
+@dataclass(kw_only=True)
+class Trains(Task):
+    seeds: int = 8
+    """How many seeds to train."""
+    steps: Count = 2_000_000
+    """Simulated steps for each seed, such as 2e6."""
+    grid: Annotated[Assignments, arg(metavar="NAME=A,B ...")] = ()
+    """Values to try in all combinations, such as learning_rate=1e-4,5e-4."""
+    checkpoint: Annotated[Path | None, arg(metavar="FOLDER")] = None
+    """Where to save progress. The same command resumes, and a larger --steps extends."""
+
+    def train_and_report(
+        self, presets: tuple[str, ...], folder_for: "Callable[[str, Output], Path | None]"
+    ) -> None:
+        output = self.output(*_FILES)
+        from fiac_jax.cli.summary import report
+        from fiac_jax.training.job import Job
+        from fiac_jax.training.sweep import Sweep
+        from fiac_jax.training.train import train
+
+        if not presets or len(set(presets)) < len(presets):
+            raise InputError("--agents must name at least one agent, and each only once")
+        agents, env = self.build(*presets)
+        grid = assignments(self.grid, as_lists=True)
+        for agent in agents:  # Refuse a bad request before the first agent trains.
+            Job(Sweep(agent, env, self.seeds, grid), self.steps, log_points=1)
+        runs = {
+            name: train(
+                agent,
+                env,
+                int(self.steps),
+                self.seeds,
+                grid=grid,
+                checkpoint=folder_for(name, output),
+            )
+            for name, agent in zip(presets, agents, strict=True)
+        }
+        report(runs, output)
+
+
+@dataclass(kw_only=True)
+class Train(Trains):
+    """Train one agent over many seeds and settings, and save the run (by default in OUT/run)."""
+
+    agent: str = "fiac"
+    """fiac, factored_fiac, a2c, q_td_ac, v_td_ac, ppo or one_step_ac."""
+
+    def run(self) -> None:
+        self.train_and_report(
+            (self.agent,), lambda _, output: self.checkpoint or output.path("run")
+        )
+
+
+@dataclass(kw_only=True)
+class Compare(Trains):
+    """Train several agents on one task; print a table, and write a figure and CSV files."""
+
+    agents: tuple[str, ...] = ("factored_fiac", "fiac", "a2c", "q_td_ac", "v_td_ac")
+    """Presets to compare. There are also ppo and one_step_ac."""
+    reward_noise: Annotated[float | None, arg(aliases=("--noise",), metavar="FLOAT")] = None
+    """The standard deviation of the noise added to rewards: 0.5 on FrozenLake8x8-v1, else 0."""
+
+    def run(self) -> None:
+        if self.reward_noise is None and self.env == Compare.env:
+            self.reward_noise = 0.5
+        self.train_and_report(
+            self.agents, lambda name, _: self.checkpoint and self.checkpoint / name
+        )

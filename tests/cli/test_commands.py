@@ -1,0 +1,164 @@
+import json
+
+import pandas as pd
+import pytest
+
+import fiac_jax as fj
+from fiac_jax.cli.main import main
+from fiac_jax.cli.options import assignments
+from fiac_jax.cli.output import Output
+from tests.helpers import run_python
+
+QUICK = ["--env", "HazardGrid", "--steps", "4e2", "--seeds", "3"]
+
+
+@pytest.fixture(autouse=True)
+def in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def test_compare_writes_what_the_library_finds_and_never_overwrites_unasked(tmp_path, capsys):
+    command = [
+        "compare",
+        "--agents",
+        "one_step_ac",
+        "a2c",
+        *QUICK,
+        "--set",
+        "gamma=0.9",
+        "rollout=2",
+    ]
+    main(command)
+    assert "share of optimum" in capsys.readouterr().out
+    first = tmp_path / "results" / "compare-1"
+    summary = pd.read_csv(first / "summary.csv", index_col="agent").loc["one_step_ac"]
+    run = fj.train(fj.one_step_ac(rollout=2), fj.make_env("HazardGrid"), 400, 3, progress=False)
+    assert summary["iqm"] == pytest.approx(float(fj.iqm(run.final())["iqm"]))
+    assert summary["share_of_optimum"] == pytest.approx(
+        (summary["iqm"] + 8.283022137) / 12.863022137
+    )
+    assert len(pd.read_csv(first / "curves.csv")) == 2 * 3 * 100 and (first / "curves.png").exists()
+
+    (first / "summary.csv").write_text("mine")
+    main(command)
+    with pytest.raises(SystemExit):
+        main([*command, "--out", str(first)])
+    assert (first / "summary.csv").read_text() == "mine" and (first.parent / "compare-2").exists()
+    main([*command, "--out", str(first), "--overwrite"])
+    assert (first / "summary.csv").read_text() != "mine"
+
+
+def test_train_saves_a_run_that_audit_opens(tmp_path, capsys):
+    main(
+        [
+            "train",
+            "--agent",
+            "one_step_ac",
+            *QUICK,
+            "--grid",
+            "bootstrap_offset=0,5",
+            "--out",
+            "my run é",
+        ]
+    )
+    assert (tmp_path / "my run é" / "sensitivity.png").exists()
+    main(["audit", "my run é", "--seed", "2", "--at", "bootstrap_offset=5", "--out", "audit"])
+    assert "biases the gradient" in capsys.readouterr().out
+    saved = json.loads((tmp_path / "audit" / "audit.json").read_text("utf-8"))
+    assert (
+        saved["gradient"]["finding"] == "biased"
+        and saved["gradient"]["variance"]["standard_error"] > 0
+    )
+
+
+def test_the_lesson(tmp_path, capsys):
+    main(["lesson", "--out", "lesson"])
+    assert "does not establish" in capsys.readouterr().out
+    saved = json.loads((tmp_path / "lesson" / "lesson.json").read_text("utf-8"))
+    assert [probe["target"] for probe in saved["probes"].values()] == [-1, 3.5, 10, 10]
+    assert [pair["seed"] for pair in saved["pairs"]] == [7, 19, 41]
+    for pair in saved["pairs"]:
+        assert (
+            pair["sound"]["greedy_policy"]["outcome"],
+            pair["faulty"]["greedy_policy"]["outcome"],
+        ) == ("goal", "cut off")
+        moves = [
+            [
+                r.action
+                for r in fj.Lab(pair["seed"], bootstrap_offset=x).run(pair["first_different_move"])
+            ]
+            for x in (0, 5)
+        ]
+        assert moves[0][:-1] == moves[1][:-1] and moves[0][-1] != moves[1][-1]
+
+
+def test_bench(tmp_path):
+    main(
+        [
+            "bench",
+            "--agent",
+            "one_step_ac",
+            "--env",
+            "HazardGrid",
+            "--seeds",
+            "2",
+            "--seconds",
+            "0.1",
+            "--out",
+            ".",
+        ]
+    )
+    (row,) = json.loads((tmp_path / "bench.json").read_text("utf-8"))["rows"]
+    assert (
+        row["seeds"] == 2
+        and min(row["steps_per_second"], row["peak_memory_mb"], row["compile_s"]) > 0
+    )
+    assert (tmp_path / "bench.png").exists()
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("compare --agents fiac a3c", "did you mean a2c"),
+        ("compare --env FrozenLak", "FrozenLake-v1"),
+        ("compare --agents fiac ppo --steps 300", "less than one update"),
+        ("compare --noise -1", "reward_noise"),
+        ("train --set gamma=1.5", "gamma"),
+        ("train --set gama=0.5", "gamma"),
+        ("train --set gamma", "NAME=VALUE"),
+        ("train --set network=MPL(3)", "did you mean MLP"),
+        ("train --agent a2c --set window=3", "unknown setting of a2c"),
+        ("train --grid lam=0.5,0.5", "repeats"),
+        ("audit --env CartPole-v1", "needs a finite MDP"),
+        ("audit nowhere", "no saved run"),
+        ("lesson --transitions 0", "transitions"),
+    ],
+)
+def test_bad_input_gets_one_line_and_leaves_nothing(command, message, capsys, tmp_path):
+    with pytest.raises(SystemExit, match="2"):
+        main(command.split())
+    (line,) = capsys.readouterr().err.splitlines()
+    assert message in line and not list(tmp_path.iterdir())
+
+
+def test_values_are_read_without_running_code():
+    found = assignments(("a=1e-3", "b=true", "c=8x8", "d=Window(states=2)", "e=__import__.x('os')"))
+    assert found == {"a": 1e-3, "b": True, "c": "8x8", "d": fj.Window(2), "e": "__import__.x('os')"}
+
+
+def test_text_stays_text_in_a_csv_file(tmp_path):
+    Output(tmp_path, "test", (), False).write_csv(
+        "x.csv", pd.DataFrame({"label": ["=1+1"], "x": [-2]})
+    )
+    assert (tmp_path / "x.csv").read_text().split() == ["label,x", "'=1+1,-2"]
+
+
+def test_help_does_not_load_jax():
+    code = """
+        import contextlib, sys
+        from fiac_jax.cli.main import main
+        with contextlib.suppress(SystemExit):
+            main(["train", "--help"])
+        assert "jax" not in sys.modules
+    """
+    assert "--grid" in run_python(code)

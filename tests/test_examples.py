@@ -1,0 +1,61 @@
+"""The examples and the code in the docs run as written."""
+
+import re
+import runpy
+
+import pytest
+from tensorboardX.proto.event_pb2 import Event
+
+import fiac_jax as fj
+from tests.helpers import ROOT
+
+PAGES = [
+    p
+    for p in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))
+    if "```python" in p.read_text("utf-8")
+]
+
+
+@pytest.fixture(autouse=True)
+def in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def run_example(name):
+    path = ROOT / "examples" / f"{name}.py"
+    assert len(path.read_text("utf-8").splitlines()) < 40
+    return runpy.run_path(str(path))["run"]
+
+
+@pytest.mark.parametrize(
+    ("name", "at_least"),
+    [("own_environment", 0.9), ("own_feature", 0), ("own_critic", 3), ("own_network", 0.1)],
+)
+def test_an_extension_trains(name, at_least):
+    assert fj.iqm(run_example(name).final())["iqm"] > at_least
+
+
+def test_tensorboard_gets_the_last_log_point(tmp_path):
+    run = run_example("log_to_tensorboard")
+    (path,) = tmp_path.glob("runs/tensorboard/events*")
+    records, scalars = path.read_bytes(), {}
+    while records:  # A length, its checksum, an event, and that one's checksum.
+        size = int.from_bytes(records[:8], "little")
+        event, records = Event.FromString(records[12 : 12 + size]), records[16 + size :]
+        scalars |= {(x.tag, event.step): x.simple_value for x in event.summary.value}
+    expected = float(fj.iqm(run.metrics["exact_return"])["iqm"][-1])
+    assert scalars["exact_return", 5000] == pytest.approx(expected)
+
+
+@pytest.mark.slow
+def test_the_sweep_keeps_its_best_policy():
+    run_example("sweep")
+    assert fj.load_policy("runs/best_policy").evaluate()["episode_return"].mean() > 0.1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_a_page_runs(page, capsys):
+    blocks = re.findall(r"^```python\n(.*?)^```", page.read_text("utf-8"), re.DOTALL | re.MULTILINE)
+    exec(compile("\n".join(blocks), page.name, "exec"), {})
+    assert capsys.readouterr().out

@@ -1,0 +1,64 @@
+import socket
+
+import pytest
+import xarray as xr
+
+import fiac_jax as fj
+from tests.helpers import assert_close, output_of, run_python, start_python
+
+FIVE_SEEDS = """
+    import sys, jax, fiac_jax as fj
+    if len(sys.argv) > 2:
+        address = f"127.0.0.1:{sys.argv[2]}"
+        jax.distributed.initialize(
+            address, 2, int(sys.argv[3]), coordinator_bind_address=address,
+            cluster_detection_method="deactivate",
+        )
+    agent = fj.fiac(network=fj.MLP((8,)), rollout=8, window=3)
+    for steps in (128, 256):
+        run = fj.train(agent, fj.make_env("HazardGrid", reward_noise=1), steps, 5,
+                       checkpoint=sys.argv[1], log_points=2, progress=False)
+    print("result", jax.device_count(), run.metrics["critic_loss"].values.tobytes().hex())
+"""
+
+
+def result(stdout):
+    return stdout.partition("result")[2].split()[:2]
+
+
+@pytest.fixture(scope="module")
+def on_one_device(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("one")
+    printed = result(run_python(FIVE_SEEDS, folder))
+    return fj.load_run(folder), printed
+
+
+def assert_matches(folder, expected):
+    run = fj.load_run(folder)
+    xr.testing.assert_allclose(run.metrics, expected.metrics, rtol=1e-4)
+    assert_close(run._models, expected._models)
+
+
+@pytest.mark.slow
+def test_another_process_agrees_bit_for_bit(tmp_path, on_one_device):
+    assert result(run_python(FIVE_SEEDS, tmp_path)) == on_one_device[1]
+
+
+@pytest.mark.slow
+def test_four_devices_match_one(tmp_path, on_one_device):
+    assert result(run_python(FIVE_SEEDS, tmp_path, devices=4))[0] == "4"
+    assert_matches(tmp_path, on_one_device[0])
+
+
+@pytest.mark.slow
+def test_two_processes_match_one(tmp_path, on_one_device):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    processes = [start_python(FIVE_SEEDS, tmp_path, port, rank) for rank in range(2)]
+    try:
+        first, second = (result(output_of(process)) for process in processes)
+    finally:
+        for process in processes:
+            process.kill()
+    assert first == second and first[0] == "2"
+    assert_matches(tmp_path, on_one_device[0])
