@@ -14,7 +14,6 @@ from importlib.util import find_spec
 
 import jax
 import numpy as np
-import optax
 import tyro
 
 import fiac_jax as fj
@@ -28,7 +27,6 @@ PAPER = {
     "num_envs": 1,
     "baseline": False,
     "max_grad_norm": None,
-    "optimizer": optax.adam,
     "learning_rate": direct_fiac.RATE,
     "lam": direct_fiac.LAM,
     "entropy": direct_fiac.ENTROPY,
@@ -130,10 +128,10 @@ def workloads():
     ):
         fiac = fj.fiac(rollout=rollout, embed=32, **PAPER)
         flops = of_state + 3 * products(21 * 32, 256, 256, 256)
-        yield f"FIAC, {name}", (fiac, task, 30_000, 10), {"direct": direct}, flops
+        yield f"FIAC, {name}", (fiac, task, 40_000, 10), {"direct": direct}, flops
         window_critic = {"fiac": lambda _, *work, fiac=fiac: ours(fiac, *work)}
         factored = fj.factored_fiac(rollout=rollout, **PAPER)
-        yield f"factored_fiac, {name}", (factored, task, 30_000, 10), window_critic, of_state
+        yield f"factored_fiac, {name}", (factored, task, 40_000, 10), window_critic, of_state
     yield "one_step_ac", (fj.one_step_ac(), "HazardGrid", 100_000, 1024), {"NumPy": numpy_loop}, 0
 
 

@@ -12,6 +12,6 @@ def ends_next(trajectory: fj.Trajectory):
 
 
 # With lam=1, which is the default for your own feature, and whole episodes, any feature is sound.
-agent = fj.fiac(feature=ends_next, episodic=True, learning_rate=3e-3, gamma=0.9)
-run = fj.train(agent, fj.make_env("HazardGrid"), steps=50_000, seeds=4)
+agent = fj.fiac(feature=ends_next, episodic=True, critic_learning_rate=1e-2, gamma=0.9)
+run = fj.train(agent, fj.make_env("HazardGrid"), steps=100_000, seeds=4)
 print(fj.iqm(run.final("exact_return")))

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 from scipy import sparse
-from scipy.sparse.linalg import splu
+from scipy.sparse.linalg import spsolve
 
 from fiac_envs import checks
 from fiac_envs.checks import InputError
@@ -13,6 +13,7 @@ from fiac_envs.finite import FiniteMDP
 
 # Stands in for γ = 1, where a state that never ends would make the system singular.
 _ALMOST_ONE = 1 - 1e-13
+_MAX_DENSE_STATES = 100
 
 
 @dataclass(frozen=True)
@@ -76,12 +77,12 @@ def backup(mdp: FiniteMDP, values: np.ndarray, gamma: float) -> np.ndarray:
 def state_values(mdp: FiniteMDP, probs: np.ndarray, gamma: np.ndarray) -> np.ndarray:
     """The values `[policies, states]` of `[policies, states, actions]`, each with its own γ."""
     mean_reward = (probs * backup(mdp, np.zeros(mdp.num_states), 0.0)).sum(axis=-1)
-    return _factorize(mdp, probs, gamma).solve(mean_reward.ravel()).reshape(mean_reward.shape)
+    return _solve(mdp, probs, gamma, mean_reward)
 
 
 def visitation(mdp: FiniteMDP, probs: np.ndarray, gamma: float) -> np.ndarray:
     """The expected discounted number of visits to each state, with no horizon."""
-    return _factorize(mdp, probs[None], np.array([gamma])).solve(mdp.start, trans="T")
+    return _solve(mdp, probs[None], np.array([gamma]), mdp.start[None], forward=True)[0]
 
 
 def action_values_by_time(
@@ -96,7 +97,8 @@ def action_values_by_time(
 
 def occupancy_by_time(mdp: FiniteMDP, probs: np.ndarray, horizon: int) -> np.ndarray:
     """`[horizon, states]`: the chance of being in each state, still running, at step t."""
-    onward = _continuation(mdp, probs[None]).T
+    chance, (source, target) = _moves(mdp, probs[None])
+    onward = sparse.csr_array((chance, (target, source)), shape=(mdp.num_states,) * 2)
     occupancy = [mdp.start]
     for _ in range(horizon - 1):
         occupancy.append(onward @ occupancy[-1])
@@ -126,16 +128,25 @@ def share_of_optimum(mdp: FiniteMDP, discounted_return: Any, gamma: float) -> An
     return (discounted_return - uniform) / (optimal - uniform if optimal > uniform else np.nan)
 
 
-def _continuation(mdp: FiniteMDP, probs: np.ndarray) -> sparse.csc_array:
-    """The chance of each non-terminating move, as one diagonal block for each policy."""
+def _moves(mdp: FiniteMDP, probs: np.ndarray) -> tuple[np.ndarray, tuple[np.ndarray, np.ndarray]]:
+    """The chance, source and target of each non-terminating move, numbering states by policy."""
     prob, successor, _, terminated = mdp.outcomes
     state, action, _ = moves = np.nonzero(prob * ~terminated)
     offset = mdp.num_states * np.arange(len(probs))[:, None]
     chance = probs[:, state, action] * prob[moves]
-    where = ((offset + state).ravel(), (offset + successor[moves]).ravel())
-    return sparse.csc_array((chance.ravel(), where), shape=(len(probs) * mdp.num_states,) * 2)
+    return chance.ravel(), ((offset + state).ravel(), (offset + successor[moves]).ravel())
 
 
-def _factorize(mdp: FiniteMDP, probs: np.ndarray, gamma: np.ndarray) -> Any:
-    discounted = _continuation(mdp, probs * np.minimum(gamma, _ALMOST_ONE)[:, None, None])
-    return splu(sparse.eye_array(discounted.shape[0], format="csc") - discounted)
+def _solve(
+    mdp: FiniteMDP, probs: np.ndarray, gamma: np.ndarray, known: np.ndarray, forward: bool = False
+) -> np.ndarray:
+    """Solve `x = known + γPx` for each policy, or with `forward`, `x = known + γPᵀx`."""
+    chance, ends = _moves(mdp, probs * np.minimum(gamma, _ALMOST_ONE)[:, None, None])
+    (rows, columns), states = ends[::-1] if forward else ends, mdp.num_states
+    if states <= _MAX_DENSE_STATES:
+        blocks = np.bincount(rows * states + columns % states, chance, known.size * states)
+        systems = np.eye(states) - blocks.reshape(-1, states, states)
+        return np.linalg.solve(systems, known[..., None])[..., 0]
+    onward = sparse.csc_array((chance, (rows, columns)), shape=(known.size, known.size))
+    system = sparse.eye_array(known.size, format="csc") - onward
+    return spsolve(system, known.ravel()).reshape(known.shape)

@@ -191,7 +191,8 @@ def _trace(env: Any, method: str, *arguments: Any) -> Any:
 
 
 def _check_same_types(from_reset: Any, from_step: Any) -> None:
-    if jax.tree.structure(from_reset) != jax.tree.structure(from_step):
+    structure: Any = jax.tree.structure(from_reset)
+    if structure != jax.tree.structure(from_step):
         raise InputError("reset and step must return observations and states of one structure")
     pairs = zip(jax.tree.leaves_with_path(from_reset), jax.tree.leaves(from_step), strict=True)
     for (path, first), later in pairs:

@@ -24,8 +24,9 @@ def hazard_grid() -> FiniteMDP:
     """From cell 0 of nine, reach the goal (8, +10) and not the hazard (5, −10). A move is −1."""
     cells = GRID_SIDE**2
     transitions = np.zeros((cells, len(MOVES), cells))
-    for cell, (action, move) in itertools.product(range(cells), enumerate(MOVES.values())):
-        row, column = np.clip(np.add(divmod(cell, GRID_SIDE), move), 0, GRID_SIDE - 1)
+    for cell, (action, (down, right)) in itertools.product(range(cells), enumerate(MOVES.values())):
+        row = min(max(cell // GRID_SIDE + down, 0), GRID_SIDE - 1)
+        column = min(max(cell % GRID_SIDE + right, 0), GRID_SIDE - 1)
         transitions[cell, action, row * GRID_SIDE + column] = 1
     rewards = np.full(transitions.shape, -1.0)
     rewards[..., HAZARD], rewards[..., GOAL] = -10, 10

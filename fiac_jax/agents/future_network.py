@@ -5,6 +5,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from fiac_envs.checks import InputError
+from fiac_envs.spaces import clip_to
 from fiac_jax.agents.features import Feature, Window, last_step
 from fiac_jax.agents.networks import MLP, dense, encode, head
 from fiac_jax.core.trajectory import Trajectory, flatten_steps, look_up, select
@@ -29,8 +30,8 @@ class FutureNetwork(nn.Module):
         else:
             both = jnp.stack([trajectory.obs, trajectory.next_obs])
             state = tuple(encode(space, both, self.embed, "states").reshape(2, *steps, -1))
-        action = encode(trajectory.action_space, trajectory.action, self.embed, "actions")
-        action = action.reshape(*steps, -1)
+        taken = clip_to(trajectory.action_space, trajectory.action)
+        action = encode(trajectory.action_space, taken, self.embed, "actions").reshape(*steps, -1)
 
         columns = list(select((state[0], action), rows))
         if isinstance(self.feature, Window):

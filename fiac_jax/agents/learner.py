@@ -103,11 +103,12 @@ def learn(agent: Agent, state: State, raw: Trajectory, ended: Episodes) -> tuple
     high, low = state.step_count
     step_count = jnp.stack([high + (low + jnp.uint32(batch) < low), low + jnp.uint32(batch)])
     info = Info(
-        ((raw.terminated | raw.truncated) & raw.live).sum(dtype=jnp.float32),
-        *(total.sum() for total in ended),
-        raw.live.sum(dtype=jnp.float32),
-        *(batch * loss for loss in losses),
-        grad_norm,
+        episodes=((raw.terminated | raw.truncated) & raw.live).sum(dtype=jnp.float32),
+        **{name: total.sum() for name, total in ended._asdict().items()},
+        live_steps=raw.live.sum(dtype=jnp.float32),
+        critic_loss=batch * losses.critic_loss,
+        entropy=batch * losses.entropy,
+        grad_norm=grad_norm,
     )
     return state.replace(model=model, opt_state=opt_state, step_count=step_count), info
 

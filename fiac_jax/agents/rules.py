@@ -1,6 +1,6 @@
 """Update rules: how one trajectory becomes optimiser steps."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -68,7 +68,7 @@ class Clipped(Rule):
         prediction = agent.critic.predict(params.critic, agent, trajectory)
         per_step = (signal_of(agent, prediction, trajectory), trajectory.log_prob, trajectory.live)
 
-        def minibatch(carry: tuple[Heads, Heads], rows: Array) -> tuple:
+        def minibatch(carry: tuple[Heads, Heads], rows: Array) -> tuple[Any, Any]:
             signal, old_log_prob, live = select(per_step, rows)
 
             def surrogate(log_prob: Array, weight: Array) -> Array:

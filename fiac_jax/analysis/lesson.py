@@ -76,8 +76,8 @@ def lesson(
     probes = {
         "ordinary move": lab.probe(0, "right"),
         f"the same, offset {offset:+g}": lab.probe(0, "right", offset),
-        "move to the goal": lab.probe(7, "right"),
-        f"the same terminal move, offset {offset:+g}": lab.probe(7, "right", offset),
+        "to the goal (terminal)": lab.probe(7, "right"),
+        f"to the goal, offset {offset:+g}": lab.probe(7, "right", offset),
     }
     traced = lab.run(_TRACED_TRANSITION)[-1]
     return Lesson(

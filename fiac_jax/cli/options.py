@@ -24,7 +24,7 @@ class Writes:
     out: Annotated[Path | None, arg(metavar="FOLDER")] = None
     """Where to write. By default, a new folder under results/."""
     overwrite: bool = False
-    """Replace earlier results in --out."""
+    """Replace earlier tables and figures in --out. A saved run is never replaced."""
 
     def output(self, *files: str) -> Output:
         return Output(self.out, type(self).__name__.lower(), files, self.overwrite)

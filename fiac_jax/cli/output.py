@@ -58,17 +58,17 @@ class Output:
 
 
 def say(text: Any) -> None:
-    Console(markup=False, highlight=False, emoji=False).print(text)
+    _console().print(text)
 
 
 def show_table(title: str, header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
     for i, name in enumerate(header):
-        table.add_column(name, justify="right" if i else "left", overflow="fold")
+        table.add_column(name, justify="right" if i else "left")
     for row in rows:
         table.add_row(*map(cell, row))
     say(title)
-    say(table)
+    _console(width=1000).print(table)  # At its own width, so that no number is broken.
 
 
 def cell(value: Any) -> str:
@@ -77,6 +77,10 @@ def cell(value: Any) -> str:
     if isinstance(value, float):
         return "–" if math.isnan(value) else f"{value:.4g}"
     return "–" if value is None else str(value)
+
+
+def _console(width: int | None = None) -> Console:
+    return Console(markup=False, highlight=False, emoji=False, width=width)
 
 
 def _new_folder(command: str) -> Path:

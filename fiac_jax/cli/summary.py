@@ -25,7 +25,7 @@ def report(runs: dict[str, Run], output: Output) -> None:
     show_table(
         f"{task_label(first)}, {len(first.seeds)} seeds: {first.metric().long_name.lower()} over "
         f"the last 5% of {int(first.metrics['step'][-1]):,} steps",
-        ["agent", *first.grid, "IQM", "90% interval", "share of optimum", "diverged", "steps/s"],
+        ["agent", *first.grid, "IQM", "90% interval", "of optimum", "diverged", "steps/s"],
         (
             [
                 *(row[name] for name in ("agent", *first.grid, "iqm")),

@@ -68,7 +68,7 @@ class Checkpoints:
         if number or should_save:
             self._save()
         if number == signal.SIGINT:
-            raise KeyboardInterrupt(f"saved in {self.folder}; the same call resumes")
+            raise KeyboardInterrupt(f"saved; to resume, give {self.folder} as the checkpoint")
         if number:
             raise SystemExit(128 + int(number))
 

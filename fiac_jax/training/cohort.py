@@ -17,12 +17,12 @@ from fiac_jax.training.sweep import Point
 
 @dataclass
 class _Block:
-    points: np.ndarray  # [members]: each member's place in the cohort's points
+    size: int
     members: Member
     tally: Any
     state: Any = None
-    finite: Any = None  # [members], as of the last log point
-    exact_return: Any = None  # likewise, on a finite MDP
+    finite: Any = None  # as in the last `Report`
+    probs: Any = None
 
 
 class Cohort:
@@ -53,16 +53,16 @@ class Cohort:
         varied = {i: np.stack(x) for i, x in envs if not all(np.array_equal(x[0], y) for y in x)}
         for indices in self._layout.members:
             point, seed = np.divmod(indices, len(self.seeds))
-            members = Member(*take((agents, varied), point), self.seeds[seed])
+            members = Member(take(agents, point), take(varied, point), self.seeds[seed])
             members = jax.device_put(members, program.by_member())
-            self._blocks.append(_Block(point, members, program.empty_tally(len(indices))))
+            self._blocks.append(_Block(len(indices), members, program.empty_tally(len(indices))))
 
     def compile(self, pool: Executor, fresh: bool) -> list[Future]:
         """Trace here, where JAX's settings hold, and compile in `pool`."""
         block = self._blocks[0]
         state = jax.tree.map(
             lambda x: jax.ShapeDtypeStruct(
-                (len(block.points), *x.shape), x.dtype, sharding=program.by_member()
+                (block.size, *x.shape), x.dtype, sharding=program.by_member()
             ),
             self.state_shapes,
         )
@@ -76,19 +76,20 @@ class Cohort:
         self._begin = pool.submit(lowered.compile)
         return [self._advance, self._begin]
 
-    def advance_to(self, steps: int, log: bool, pool: Executor) -> list[Future]:
-        """Take every update that fits within `steps`. With `log`, prepare for `metrics` too."""
+    def advance_to(self, steps: int, pool: Executor) -> list[Future]:
+        """Take every update that fits within `steps`."""
         shared = self._shared(steps // self.batch - self.updates)
         self.updates = steps // self.batch
-        return [pool.submit(self._advance_block, block, shared, log) for block in self._blocks]
+        return [pool.submit(self._advance_block, block, shared) for block in self._blocks]
 
-    def metrics(self) -> dict[str, np.ndarray]:
+    def metrics(self, pool: Executor) -> dict[str, np.ndarray]:
         """Each metric `[members]` since the last call."""
-        measured = self._gather(lambda block: (block.tally, block.finite, block.exact_return))
+        tally, finite, probs = self._gather(lambda block: (block.tally, block.finite, block.probs))
+        exact = None if probs is None else exact_returns(self.points, probs, pool)
         updates, self.updates_logged = self.updates - self.updates_logged, self.updates
         for block in self._blocks:
-            block.tally = program.empty_tally(len(block.points))
-        return measure(*measured, updates)
+            block.tally = program.empty_tally(block.size)
+        return measure(tally, finite, exact, updates)
 
     def snapshot(self) -> tuple[State, np.ndarray]:
         """Every member's state and tally, on the host, in a form that ignores the blocks."""
@@ -109,14 +110,12 @@ class Cohort:
     def _shared(self, updates: int) -> tuple[Any, Any]:
         return self._env, jax.device_put(np.int32(updates), program.everywhere())
 
-    def _advance_block(self, block: _Block, shared: tuple[Any, Any], log: bool) -> None:
+    def _advance_block(self, block: _Block, shared: tuple[Any, Any]) -> None:
         if block.state is None:
             block.state = self._begin.result()(self._env, block.members)
         state, report = self._advance.result()(shared, block.members, block.tally, block.state)
         block.state = state if self._layout.resident else jax.device_get(state)
-        block.tally, block.finite, probs = jax.device_get(report)
-        if log and probs is not None:
-            block.exact_return = exact_returns([self.points[i] for i in block.points], probs)
+        block.tally, block.finite, block.probs = jax.device_get(report)
 
     def _gather(self, part: Callable[[_Block], Any]) -> Any:
         local = jax.tree.map(lambda *leaves: np.concatenate(leaves), *map(part, self._blocks))

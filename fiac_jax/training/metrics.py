@@ -1,10 +1,12 @@
 """From what the compiled program tallies to labelled metrics."""
 
 import itertools
+from concurrent.futures import Executor
 from typing import TYPE_CHECKING
 
 import numpy as np
 
+from fiac_envs.env import Env
 from fiac_envs.exact import require_finite, state_values
 from fiac_jax.agents.learner import Info
 from fiac_jax.training.sweep import Point, Sweep
@@ -24,7 +26,7 @@ DESCRIPTIONS = {
     "live_steps": "Live steps per seed",
 }
 LOWER_IS_BETTER = ("critic_loss", "grad_norm")
-_STATES_PER_SOLVE = 8192
+_STATES_PER_SOLVE = 4096
 
 
 def measure(
@@ -48,18 +50,23 @@ def measure(
     return {name: np.asarray(values) for name, values in measured.items()}
 
 
-def exact_returns(points: list[Point], probs: np.ndarray) -> np.ndarray:
-    """The discounted return of each policy in `[members, states, actions]`, at its own point."""
-    probs = np.where(np.isfinite(probs), probs, 1).astype(np.float64)  # A diverged seed is masked.
-    probs /= probs.sum(axis=-1, keepdims=True)
-    gamma = np.array([point.agent.gamma for point in points])
-    per_solve = max(1, _STATES_PER_SOLVE // probs.shape[1])
-    returns = []
-    for _, run in itertools.groupby(range(len(points)), lambda i: (points[i].env, i // per_solve)):
-        members = list(run)
-        mdp = require_finite(points[members[0]].env, "exact_return")
-        returns.append(state_values(mdp, probs[members], gamma[members]) @ mdp.start)
-    return np.concatenate(returns)
+def exact_returns(points: list[Point], probs: np.ndarray, pool: Executor) -> np.ndarray:
+    """The discounted return of each policy in `[members, states, actions]`, point by point."""
+    seeds, per_solve = len(probs) // len(points), max(1, _STATES_PER_SOLVE // probs.shape[1])
+    gamma = np.repeat([point.agent.gamma for point in points], seeds)
+
+    def solve(env: Env, members: slice) -> np.ndarray:
+        mdp, policies = require_finite(env, "exact_return"), probs[members].astype(np.float64)
+        policies[~np.isfinite(policies)] = 1  # The log masks a diverged seed.
+        policies /= policies.sum(axis=-1, keepdims=True)
+        return state_values(mdp, policies, gamma[members]) @ mdp.start
+
+    solves, end = [], 0
+    for env, alike in itertools.groupby(point.env for point in points):
+        start, end = end, end + seeds * len(list(alike))
+        firsts = range(start, end, per_solve)
+        solves += [pool.submit(solve, env, slice(i, min(i + per_solve, end))) for i in firsts]
+    return np.concatenate([task.result() for task in solves])
 
 
 class Log:

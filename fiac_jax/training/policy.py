@@ -137,7 +137,7 @@ def load_policy(
     if env is not None:
         env = rebuild_env(settings["env"], env)
         _check_spaces(env, (observations, actions))
-    kind = _VIEWS[settings["view"]]
+    kind: Any = _VIEWS[settings["view"]]
     view = kind(**{f.name: saved.arrays[f"view.{f.name}"] for f in dataclasses.fields(kind)})
     seen = view.space(observations)
     obs = np.zeros((1, *seen.shape), np.int32 if isinstance(seen, Discrete) else np.float32)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from jax import Array
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
@@ -61,7 +62,7 @@ def advance(
         return state, jnp.stack([total + addend, addend - ((total + addend) - total)])
 
     state, tally = jax.lax.fori_loop(0, shared[1], one_update, (state, tally))
-    finite = jnp.isfinite(jnp.concatenate([x.ravel() for x in jax.tree.leaves(state.model)])).all()
+    finite = jnp.isfinite(optax.tree.sum(state.model.params))
     probs = None
     if (all_obs := env.all_observations) is not None:
         spaces = (env.observation_space, env.action_space)
@@ -80,7 +81,7 @@ def over_block(function: Callable[..., Any], donate: tuple[int, ...] = ()) -> An
     def block(shared: Any, *per_member: Any) -> Any:
         if jax.local_device_count() == 1:
             return vmapped(shared, per_member)
-        specs = {"in_specs": (PartitionSpec(), _MEMBERS), "out_specs": _MEMBERS}
+        specs: dict[str, Any] = {"in_specs": (PartitionSpec(), _MEMBERS), "out_specs": _MEMBERS}
         return jax.shard_map(vmapped, mesh=_mesh(), check_vma=False, **specs)(shared, per_member)
 
     return jax.jit(
@@ -106,4 +107,5 @@ def _mesh() -> Mesh:
 
 def _own_env(env: Env, member: Member) -> Env:
     leaves, structure = jax.tree.flatten(env)
-    return structure.unflatten([member.env_leaves.get(i, leaf) for i, leaf in enumerate(leaves)])
+    own = [member.env_leaves.get(i, leaf) for i, leaf in enumerate(leaves)]
+    return jax.tree.unflatten(structure, own)

@@ -96,9 +96,9 @@ def _advance(
             leg = min(stride, mark - job.done)
             job.done += leg
             is_log = job.done == mark
-            _wait([task for c in job.cohorts for task in c.advance_to(job.done, is_log, pool)])
+            _wait([task for c in job.cohorts for task in c.advance_to(job.done, pool)])
             if is_log:
-                job.log.append(mark, [cohort.metrics() for cohort in job.cohorts])
+                job.log.append(mark, [cohort.metrics(pool) for cohort in job.cohorts])
             previous, clock = clock, time.perf_counter()
             job.timing = Timing(job.timing.compile_s, job.timing.train_s + clock - previous)
             if placement.on_cpu():

@@ -29,7 +29,7 @@ def test_compare_writes_what_the_library_finds_and_never_overwrites_unasked(tmp_
         "rollout=2",
     ]
     main(command)
-    assert "share of optimum" in capsys.readouterr().out
+    assert "of optimum" in capsys.readouterr().out
     first = tmp_path / "results" / "compare-1"
     summary = pd.read_csv(first / "summary.csv", index_col="agent").loc["one_step_ac"]
     run = fj.train(fj.one_step_ac(rollout=2), fj.make_env("HazardGrid"), 400, 3, progress=False)
@@ -37,7 +37,9 @@ def test_compare_writes_what_the_library_finds_and_never_overwrites_unasked(tmp_
     assert summary["share_of_optimum"] == pytest.approx(
         (summary["iqm"] + 8.283022137) / 12.863022137
     )
-    assert len(pd.read_csv(first / "curves.csv")) == 2 * 3 * 100 and (first / "curves.png").exists()
+    assert (
+        len(pd.read_csv(first / "curves.csv")) == 3 * (100 + 50) and (first / "curves.png").exists()
+    )
 
     (first / "summary.csv").write_text("mine")
     main(command)

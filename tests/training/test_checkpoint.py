@@ -191,7 +191,7 @@ def test_saves_in_format_1_still_open():
     run, policy = fj.load_run(fixtures / "run"), fj.load_policy(fixtures / "policy")
     probs = run.policy(1, lam=0.5).probs(run.env.features)
     np.testing.assert_allclose(policy.probs(run.env.features), probs)
-    logged = run.metrics["exact_return"].sel(seed=1, lam=0.5)[-1]
+    logged = run.metrics["exact_return"].sel(seed=1, lam=0.5)[-1].item()
     assert logged > 0.1 and fj.evaluate_exact(run.env, probs).discounted_return == pytest.approx(
         logged, 1e-5
     )

@@ -6,6 +6,7 @@ import pytest
 import xarray as xr
 
 import fiac_jax as fj
+from fiac_envs.exact import share_of_optimum
 from fiac_jax.agents.learner import Info
 from fiac_jax.training import placement, program
 from fiac_jax.training.budget import Budget
@@ -21,9 +22,9 @@ def weights(run, seed=0, **settings):
 
 @pytest.mark.parametrize("preset", ALL_PRESETS)
 def test_a_preset_learns_and_keeps_its_seeds_apart(preset, compilations):
-    env, agent = fj.make_env("HazardGrid"), tiny(preset, gamma=0.9)
-    rate = 0.1 if preset is fj.one_step_ac else 5e-3
-    run = train(agent.replace(learning_rate=rate), env, 16_000, seeds=4)
+    env, agent = fj.make_env("HazardGrid"), tiny(preset, gamma=0.9, critic_learning_rate=0.03)
+    rate = 0.1 if preset is fj.one_step_ac else 2e-3
+    run = train(agent.replace(learning_rate=rate), env, 48_000, seeds=4)
     assert fj.iqm(run.final())["iqm"] > 4
     probs = run.policy(2).probs(np.arange(9))
     exact = fj.evaluate_exact(env, probs, 0.9).discounted_return
@@ -87,15 +88,15 @@ def test_a_diverged_seed_is_flagged_at_its_step_and_leaves_the_others_alone():
             return obs, state, jnp.where(jax.random.uniform(key) < params.pay, jnp.nan, 1.0), *rest
 
     env = fj.make_env(Cursed())
-    run = train(tiny(fj.a2c), env, 320, seeds=8, grid={"pay": [0.0, 0.002]}, log_points=10)
-    sound, cursed = run.metrics.sel(pay=0), run.metrics.sel(pay=0.002)
+    run = train(tiny(fj.a2c), env, 320, seeds=8, grid={"pay": [0.0, 0.004]}, log_points=10)
+    sound, cursed = run.metrics.sel(pay=0, drop=True), run.metrics.sel(pay=0.004, drop=True)
     lost = cursed["diverged"][:, -1]
     assert (
         0 < lost.sum() < 8
         and cursed["diverged"].sum("step").max() > cursed["diverged"].sum("step").where(lost).min()
     )
     kept = ~cursed["diverged"]
-    xr.testing.assert_equal(cursed.where(kept).drop_vars("pay"), sound.where(kept).drop_vars("pay"))
+    xr.testing.assert_equal(cursed.where(kept), sound.where(kept))
     assert fj.iqm(run.final("episode_return"))["diverged"].values.tolist() == [0, lost.sum()]
     legend = fj.plot_curves(run).legends[0].texts
     assert f"{int(lost.sum())} of 8 seeds diverged" in legend[1].get_text()
@@ -142,10 +143,8 @@ def test_any_optimiser_fits():
     def optimizer(rate):
         return optax.chain(optax.ema(0.5), optax.adamw(rate, weight_decay=0.1))
 
-    run = train(
-        tiny(fj.ppo, optimizer=optimizer, learning_rate=0.01, gamma=0.9), "HazardGrid", 8000
-    )
-    assert (run.final() > 3).all()
+    run = train(tiny(fj.ppo, optimizer=optimizer, learning_rate=0.01), SMALL, 8000)
+    assert (share_of_optimum(SMALL, run.final(), 0.99) > 0.5).all()
 
 
 @pytest.mark.parametrize(
