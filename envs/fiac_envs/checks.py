@@ -30,6 +30,19 @@ def integer(name: str, value: Any, low: float = 1, high: float = math.inf) -> in
     return int(value)
 
 
+def seed(name: str, value: Any) -> np.uint32:
+    """Return `value` as a seed for `jax.random.key`."""
+    return np.uint32(integer(name, value, 0, 2**32 - 1))
+
+
+def key(value: Any) -> Any:
+    """Return `value` if it is one JAX random key, typed or raw."""
+    dtype, shape = str(getattr(value, "dtype", "")), getattr(value, "shape", None)
+    if not (dtype.startswith("key") and shape == ()) and (dtype, shape) != ("uint32", (2,)):
+        raise InputError(f"this needs a key such as jax.random.key(0), not {value!r:.60}")
+    return value
+
+
 def flag(name: str, value: Any) -> bool:
     """Return `value` as a bool, refusing anything that is merely truthy."""
     if not _is_scalar(value, "b"):

@@ -171,6 +171,8 @@ def _override(params: Any, keywords: dict[str, Any]) -> Any:
             value = checks.number(name, value)
         elif isinstance(default, int) and not isinstance(value, float):
             value = checks.integer(name, value, low=-math.inf)
+        elif isinstance(default, Array | np.ndarray):
+            value = checks.finite_array(name, value).astype(default.dtype)
         params = dataclasses.replace(params, **{name: value})
     return params
 
@@ -196,13 +198,15 @@ def _check_same_types(from_reset: Any, from_step: Any) -> None:
         raise InputError("reset and step must return observations and states of one structure")
     pairs = zip(jax.tree.leaves_with_path(from_reset), jax.tree.leaves(from_step), strict=True)
     for (path, first), later in pairs:
+        name = jax.tree_util.keystr(path, simple=True, separator=".")
+        if jnp.issubdtype(first.dtype, jax.dtypes.prng_key):
+            raise InputError(f"{name} is a typed key, which cannot be saved: keep its key_data")
         kinds_differ = jnp.issubdtype(first.dtype, jnp.inexact) != jnp.issubdtype(
             later.dtype, jnp.inexact
         )
         if first.shape != later.shape or kinds_differ:
             raise InputError(
-                f"{jax.tree_util.keystr(path, simple=True, separator='.')} is "
-                f"{first.dtype}{list(first.shape)} after reset but "
+                f"{name} is {first.dtype}{list(first.shape)} after reset but "
                 f"{later.dtype}{list(later.shape)} after step: they must agree in dtype and shape"
             )
 

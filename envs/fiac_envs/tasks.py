@@ -64,6 +64,10 @@ def toy_text(name: str, **params: Any) -> FiniteMDP:
 
     if params.get("fickle_passenger"):
         raise InputError("fickle_passenger is not part of Taxi's table, so it is not supported")
+    if params.get("map_name", "") is None and params.get("desc") is None:
+        raise InputError(
+            "an unseeded random map cannot be rebuilt: pass desc=generate_random_map(...)"
+        )
     try:
         env: Any = gymnasium.make(name, **params)
     except (AssertionError, LookupError, TypeError, ValueError) as error:

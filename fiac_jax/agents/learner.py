@@ -8,13 +8,14 @@ import jax.numpy as jnp
 from flax import struct
 from jax import Array
 
+from fiac_envs import checks
 from fiac_envs.checks import InputError
 from fiac_envs.env import Env, Observation
 from fiac_envs.spaces import Discrete, Space
 from fiac_jax.agents.agent import Agent, Heads
 from fiac_jax.agents.distributions import Distribution, action_noise
 from fiac_jax.agents.networks import Actor, Table
-from fiac_jax.agents.optimizers import init_optimizers
+from fiac_jax.agents.optimizers import check_optimizer, init_optimizers
 from fiac_jax.agents.views import Standardized, StateIndex, View
 from fiac_jax.core.rollout import Act, Cursor, Episodes, rollout, start
 from fiac_jax.core.trajectory import Trajectory, look_up
@@ -60,7 +61,7 @@ class Info(NamedTuple):
 def init(agent: Agent, env: Env, key: Array) -> State:
     """The state of one seed before training. Use it under `jit` and `vmap` as you like."""
     check(agent, env)
-    return _init(agent, env, key)
+    return _init(agent, env, checks.key(key))
 
 
 @jax.jit
@@ -129,12 +130,18 @@ def policy_at(
     return actor.apply(model.params.actor, model.view(obs))
 
 
+def policy_by_state(network: nn.Module, env: Env, model: Model) -> Any:
+    """The policy at every state of a finite MDP."""
+    spaces = (env.observation_space, env.action_space)
+    return policy_at(network, spaces, model, jnp.asarray(env.all_observations))
+
+
 def acting(network: nn.Module, env: Env, model: Model, steps: int, greedy: bool = False) -> Act:
     """The policy for a rollout of `steps` steps: a look-up, if there are fewer states than that."""
     spaces, all_obs = (env.observation_space, env.action_space), env.all_observations
     by_state = None
     if all_obs is not None and len(all_obs) < steps:
-        by_state = policy_at(network, spaces, model, all_obs)
+        by_state = policy_by_state(network, env, model)
 
     def act(seen: Observation, noise: Array) -> tuple[Array, Array]:
         if by_state is None or seen.state_id is None:
@@ -154,6 +161,7 @@ def check(agent: Agent, env: Env) -> None:
     if not isinstance(env, Env):
         raise InputError(f"env must come from make_env or FiniteMDP, not be {env!r:.60}")
     agent.rule.check(agent.batch_in(env))
+    check_optimizer(agent)
     is_table, is_index = (
         isinstance(agent.network, Table),
         isinstance(env.observation_space, Discrete),

@@ -3,11 +3,13 @@
 from dataclasses import dataclass
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import optax
 from jax import Array
 
 from fiac_envs import checks
+from fiac_envs.checks import InputError
 from fiac_jax.agents.agent import Agent, Heads
 
 
@@ -24,6 +26,22 @@ class LinearDecay:
 
     def __call__(self, steps: Array) -> Array:
         return 1 + (self.end - 1) * jnp.minimum(steps / float(self.steps), 1)
+
+
+def check_optimizer(agent: Agent) -> None:
+    """Try the user's two functions, so that a fault in one is named before any tracing."""
+
+    def use(number: Array) -> Any:
+        factor = 1.0 if agent.schedule is None else agent.schedule(number)
+        return callable(agent.optimizer(number * factor).update)
+
+    try:
+        jax.eval_shape(use, 0.0)
+    except (AttributeError, TypeError) as error:
+        raise InputError(
+            "optimizer must map a rate to an optax transformation, and schedule must map steps "
+            f"to a number with jax.numpy: {error!s:.150}"
+        ) from error
 
 
 def init_optimizers(agent: Agent, params: Heads) -> Heads:

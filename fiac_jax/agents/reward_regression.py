@@ -54,6 +54,9 @@ class RewardRegression(struct.PyTreeNode):
             1 - variance[0] / (variance[1] + 1e-30),
             covariance[0] / (variance[0] + 1e-30),
         )
+        # Where residuals are small beside the rewards' spread, smoothing could only do harm.
+        spread = jnp.maximum(self.moments[-1, -1] - self.moments[0, -1] ** 2, 0)
+        kept = jnp.maximum(kept, 1.5 - 5 * (variance[0] + 1e-30) / spread)
         is_outlier = jnp.abs(residual) > _OUTLIER * (jnp.pi / 2) ** 0.5 * size[0]
         kept = jnp.where(is_outlier, 1, jnp.clip(kept, _LEAST_KEPT, 1))
         return trajectory.reward - (1 - kept) * residual

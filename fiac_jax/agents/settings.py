@@ -63,11 +63,8 @@ def configure(agent: Agent, **settings: Any) -> Agent:
 
 
 def settings_of(agent: Agent) -> dict[str, Any]:
-    """The keywords with which `agent`'s preset builds `agent` again."""
-    settings = _owned(agent) | _owned(agent.rule)
-    if agent.episodic and agent.rollout_is_default:
-        del settings["rollout"]
-    return settings
+    """The value of each keyword, with the critic's inside `critic`."""
+    return _owned(agent) | _owned(agent.rule)
 
 
 def setting_names(agent: Agent) -> list[str]:

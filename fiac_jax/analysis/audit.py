@@ -20,6 +20,7 @@ MAX_EPISODES = 2**20
 _BATCHES = 128
 _LONGEST_EPISODE = 2000
 _RARE_VISITS = 10
+_MAX_STEPS_PER_BATCH = 2**20
 
 
 def audit(
@@ -44,7 +45,7 @@ def audit(
     exact.require_finite(run.env, "an audit")
     agent, env, model = run.member(seed, **settings)
     per_batch = episodes_per_batch(episodes)
-    key = np.uint32(checks.integer("sample_seed", sample_seed, 0, 2**32 - 1))
+    key = checks.seed("sample_seed", sample_seed)
     return audit_model(agent, exact.require_finite(env, "an audit"), model, per_batch, key)
 
 
@@ -60,6 +61,9 @@ def audit_model(agent: Agent, mdp: FiniteMDP, model: Model, per_batch: int, seed
     gamma = agent.gamma
     occupancy = _occupancy(agent, mdp, probs)
     length, visits = len(occupancy), occupancy.sum(axis=0)
+    if length * per_batch > _MAX_STEPS_PER_BATCH:
+        most = _MAX_STEPS_PER_BATCH // length * _BATCHES
+        raise InputError(f"with episodes of up to {length:,} steps, episodes is at most {most:,}")
     q_by_time = exact.action_values_by_time(mdp, probs, gamma, length)
     q_endless = exact.backup(mdp, exact.state_values(mdp, probs[None], np.array([gamma]))[0], gamma)
     q_left = np.einsum("ts,tsa->sa", occupancy, q_by_time) / np.maximum(visits, 1e-300)[:, None]

@@ -11,7 +11,7 @@ from jax.flatten_util import ravel_pytree
 from fiac_envs.finite import FiniteMDP
 from fiac_jax.agents.agent import Agent
 from fiac_jax.agents.distributions import action_noise
-from fiac_jax.agents.learner import Model, acting, as_learned, policy_at
+from fiac_jax.agents.learner import Model, acting, as_learned, policy_by_state
 from fiac_jax.agents.objective import policy_of, score, signal_of
 from fiac_jax.core.rollout import rollout, start
 
@@ -67,9 +67,7 @@ def sample_batches(
 @jax.jit
 def log_probs(agent: Agent, mdp: FiniteMDP, model: Model) -> Array:
     """The policy at every state, `[states, actions]`."""
-    spaces = (mdp.observation_space, mdp.action_space)
-    policy: Any = policy_at(agent.network, spaces, model, mdp.all_observations)
-    return policy.log_probs
+    return policy_by_state(agent.network, mdp, model).log_probs
 
 
 @jax.jit

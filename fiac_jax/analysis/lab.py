@@ -58,7 +58,7 @@ class Lab:
     def __init__(self, seed: int = 7, **settings: float) -> None:
         self.env, self.agent = hazard_grid(), one_step_ac()
         self.configure(**settings)
-        key = jax.random.key(np.uint32(checks.integer("seed", seed, 0, 2**32 - 1)))
+        key = jax.random.key(checks.seed("seed", seed))
         self.state = init(self.agent, self.env, key)
         self.last_receipt: Receipt | None = None
         self.captures: dict[int, Capture] = {}

@@ -1,7 +1,6 @@
 """Learning curves, and sensitivity to settings."""
 
-import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -13,6 +12,7 @@ from fiac_envs.checks import InputError
 from fiac_jax.analysis.style import Figure, line_styles, plain, tidy
 from fiac_jax.core.statistics import iqm
 from fiac_jax.training.run import Run
+from fiac_jax.training.sweep import grid_points
 
 MAX_CURVES = 28
 
@@ -29,7 +29,7 @@ def plot_curves(
     """
     runs, metric = _labelled(runs, metric)
     checks.known("x axis", x, ("step", "live_steps"))
-    curves = [(label, run, point) for label, run in runs.items() for point in grid_points(run)]
+    curves = [(label, run, point) for label, run in runs.items() for point in grid_points(run.grid)]
     if len(curves) > MAX_CURVES:
         raise InputError(
             f"{len(curves)} curves are over the limit of {MAX_CURVES}: try plot_sensitivity"
@@ -77,11 +77,6 @@ def plot_sensitivity(runs: Mapping[str, Run] | Run, metric: str | None = None) -
     )
     _legend(figure, panels[0])
     return figure
-
-
-def grid_points(run: Run) -> Iterator[dict[str, Any]]:
-    for values in itertools.product(*run.grid.values()):
-        yield dict(zip(run.grid, values, strict=True))
 
 
 def task_label(run: Run) -> str:

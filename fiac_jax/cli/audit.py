@@ -6,7 +6,7 @@ from typing import Annotated
 
 from tyro.conf import Positional, arg
 
-from fiac_envs.checks import InputError, integer
+from fiac_envs.checks import InputError, integer, known
 from fiac_jax.cli.options import Assignments, Count, Task, assignments
 from fiac_jax.cli.output import say, show_table
 
@@ -36,7 +36,10 @@ class Audit(Task):
         from fiac_jax.training.train import train
 
         episodes_per_batch(self.episodes)
+        at = assignments(self.at)
         if self.saved_run is None:
+            if at:
+                raise InputError("--at picks a point of a saved run, and none was given")
             (agent,), env = self.build(self.agent)
             steps = integer("steps", self.steps)
             run = train(agent, require_finite(env, "an audit"), steps, [self.seed or 0])
@@ -46,7 +49,9 @@ class Audit(Task):
                     raise InputError(f"--{option.replace('_', '-')} cannot change a saved run")
             inside = self.saved_run / "run"
             run = load_run(inside if inside.is_dir() else self.saved_run)
-        point = (run.best() if run.grid else {}) | assignments(self.at)
+        for name in at:
+            known("setting of the grid", name, run.grid)
+        point = (run.best() if run.grid else {}) | at
         seed = run.seeds[0] if self.seed is None else self.seed
         found = audit(run, seed, episodes=int(self.episodes), **point)
         critic, gradient = found.critic, found.gradient

@@ -2,13 +2,13 @@
 
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from fiac_envs.exact import share_of_optimum
 from fiac_envs.finite import FiniteMDP
 from fiac_jax.analysis.plots import (
     MAX_CURVES,
-    grid_points,
     plot_curves,
     plot_sensitivity,
     task_label,
@@ -16,12 +16,15 @@ from fiac_jax.analysis.plots import (
 from fiac_jax.cli.output import Output, cell, show_table
 from fiac_jax.core.statistics import iqm
 from fiac_jax.training.run import Run
+from fiac_jax.training.sweep import grid_points
 
 
 def report(runs: dict[str, Run], output: Output) -> None:
     """Print the final scores, and write them with the curves and the figures."""
     first = next(iter(runs.values()))
-    rows = [_row(label, run, point) for label, run in runs.items() for point in grid_points(run)]
+    rows = [
+        _row(label, run, point) for label, run in runs.items() for point in grid_points(run.grid)
+    ]
     show_table(
         f"{task_label(first)}, {len(first.seeds)} seeds: {first.metric().long_name.lower()} over "
         f"the last 5% of {int(first.metrics['step'][-1]):,} steps",
@@ -42,7 +45,7 @@ def report(runs: dict[str, Run], output: Output) -> None:
     output.write_csv("curves.csv", pd.concat(curves, names=["agent"]).reset_index())
     if len(rows) <= MAX_CURVES:
         plot_curves(runs).savefig(output.path("curves.png"))
-    if first.grid and all(run.final().notnull().any() for run in runs.values()):
+    if first.grid and all(np.isfinite(iqm(run.final())["iqm"]).any() for run in runs.values()):
         plot_sensitivity(runs).savefig(output.path("sensitivity.png"))
     output.announce()
 

@@ -34,13 +34,13 @@ class Checkpoints:
 
     def __enter__(self) -> Self:
         with contextlib.ExitStack() as stack:
-            if placement.is_first_process():
-                stack.enter_context(self._lock())
-            placement.wait_for_all_processes()
-            saved, damaged = saves.read_newest(self.folder)
-            if saved:
-                self.job.resume(saved)
-            placement.wait_for_all_processes()
+            with placement.together():
+                if placement.is_first_process():
+                    stack.enter_context(self._lock())
+            with placement.together():
+                saved, damaged = saves.read_newest(self.folder)
+                if saved:
+                    self.job.resume(saved)
             if placement.is_first_process():
                 for path in damaged:
                     path.rename(tempfile.mkdtemp(prefix=f"{path.name}.damaged-", dir=self.folder))
@@ -51,8 +51,10 @@ class Checkpoints:
             self._stack = stack.pop_all()
         return self
 
-    def __exit__(self, *_: Any) -> None:
+    def __exit__(self, raised: Any, *_: Any) -> None:
         self._stack.close()
+        if raised is None:
+            self._stop_for(self._signal)  # It may have come during the last save.
 
     @contextlib.contextmanager
     def afterwards(self, is_last: bool) -> Iterator[None]:
@@ -67,6 +69,9 @@ class Checkpoints:
         number, should_save = placement.largest_anywhere(self._signal, is_due or is_last)
         if number or should_save:
             self._save()
+        self._stop_for(number)
+
+    def _stop_for(self, number: float) -> None:
         if number == signal.SIGINT:
             raise KeyboardInterrupt(f"saved; to resume, give {self.folder} as the checkpoint")
         if number:

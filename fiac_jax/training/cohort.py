@@ -1,5 +1,6 @@
 """The members that share a compilation, advanced block by block."""
 
+import itertools
 from collections.abc import Callable
 from concurrent.futures import Executor, Future
 from dataclasses import dataclass
@@ -17,7 +18,7 @@ from fiac_jax.training.sweep import Point
 
 @dataclass
 class _Block:
-    size: int
+    device: jax.Device
     members: Member
     tally: Any
     state: Any = None
@@ -34,53 +35,53 @@ class Cohort:
         agent, env = points[0]
         self.batch = agent.batch_in(env)
         self.updates = self.updates_logged = 0
-        self._env = jax.device_put(env, program.everywhere())
+        self._lanes = placement.lanes()
+        self._envs = {device: jax.device_put(env, device) for device in self._lanes}
         # These have the types of one member under `vmap`, so JAX reuses the traces made here.
-        one = jax.tree.map(
-            lambda leaf: jax.device_put(np.float32(leaf), program.everywhere()), agent
-        )
+        one = (jax.tree.map(np.float32, agent), self._envs[self._lanes[0]])
         key = jax.eval_shape(jax.random.key, 0)
-        self.state_shapes = jax.eval_shape(init, one, self._env, key)
-        traced = update.trace(one, self._env, self.state_shapes)
+        self.state_shapes = jax.eval_shape(init, *one, key)
+        traced = update.trace(*one, self.state_shapes)
         self.footprint = placement.footprint(self.state_shapes, traced.jaxpr)
         self._blocks: list[_Block] = []
+        self._begin: dict[jax.Device, Future] = {}
+        self._advance: dict[jax.Device, Future] = {}
 
     def lay_out(self, cohorts: int) -> None:
         """Split this process's share of the members into blocks, beside `cohorts − 1` others."""
         self._layout = placement.layout(self.size, self.footprint, cohorts)
+        self._no_tally = program.empty_tally(self._layout.members.shape[1])
         agents = jax.tree.map(lambda *x: np.array(x, np.float32), *(p.agent for p in self.points))
         envs = enumerate(zip(*(jax.tree.leaves(p.env) for p in self.points), strict=True))
         varied = {i: np.stack(x) for i, x in envs if not all(np.array_equal(x[0], y) for y in x)}
-        for indices in self._layout.members:
+        for device, indices in zip(itertools.cycle(self._lanes), self._layout.members):
             point, seed = np.divmod(indices, len(self.seeds))
             members = Member(take(agents, point), take(varied, point), self.seeds[seed])
-            members = jax.device_put(members, program.by_member())
-            self._blocks.append(_Block(len(indices), members, program.empty_tally(len(indices))))
+            self._blocks.append(_Block(device, jax.device_put(members, device), self._no_tally))
 
     def compile(self, pool: Executor, fresh: bool) -> list[Future]:
-        """Trace here, where JAX's settings hold, and compile in `pool`."""
-        block = self._blocks[0]
+        """For each device, trace here, where JAX's settings hold, and compile in `pool`."""
+        begin = program.over_block(program.begin)
+        advance = program.over_block(program.advance, donate=(3,))
         state = jax.tree.map(
-            lambda x: jax.ShapeDtypeStruct(
-                (block.size, *x.shape), x.dtype, sharding=program.by_member()
-            ),
+            lambda x: jax.ShapeDtypeStruct((len(self._no_tally), *x.shape), x.dtype),
             self.state_shapes,
         )
-        advance = program.over_block(program.advance, donate=(3,))
-        tally = jax.device_put(block.tally, program.by_member())
-        lowered = advance.lower(self._shared(0), block.members, tally, state)
-        self._advance = pool.submit(lowered.compile)
-        if not fresh:
-            return [self._advance]
-        lowered = program.over_block(program.begin).lower(self._env, block.members)
-        self._begin = pool.submit(lowered.compile)
-        return [self._advance, self._begin]
+        for device, block in {block.device: block for block in self._blocks}.items():
+            env = self._envs[device]
+            lowered = advance.lower((env, np.int32(0)), block.members, self._no_tally, state)
+            self._advance[device] = pool.submit(lowered.compile)
+            if fresh:
+                self._begin[device] = pool.submit(begin.lower(env, block.members).compile)
+        return [*self._advance.values(), *self._begin.values()]
 
     def advance_to(self, steps: int, pool: Executor) -> list[Future]:
-        """Take every update that fits within `steps`."""
-        shared = self._shared(steps // self.batch - self.updates)
-        self.updates = steps // self.batch
-        return [pool.submit(self._advance_block, block, shared) for block in self._blocks]
+        """Take every update that fits within `steps`. The blocks of a lane take turns."""
+        updates, self.updates = steps // self.batch - self.updates, steps // self.batch
+        lanes = len(self._lanes)
+        return [
+            pool.submit(self._take_turns, self._blocks[i::lanes], updates) for i in range(lanes)
+        ]
 
     def metrics(self, pool: Executor) -> dict[str, np.ndarray]:
         """Each metric `[members]` since the last call."""
@@ -88,7 +89,7 @@ class Cohort:
         exact = None if probs is None else exact_returns(self.points, probs, pool)
         updates, self.updates_logged = self.updates - self.updates_logged, self.updates
         for block in self._blocks:
-            block.tally = program.empty_tally(block.size)
+            block.tally = self._no_tally
         return measure(tally, finite, exact, updates)
 
     def snapshot(self) -> tuple[State, np.ndarray]:
@@ -107,19 +108,21 @@ class Cohort:
             block.state = block.state.model
         return self._gather(lambda block: block.state)
 
-    def _shared(self, updates: int) -> tuple[Any, Any]:
-        return self._env, jax.device_put(np.int32(updates), program.everywhere())
-
-    def _advance_block(self, block: _Block, shared: tuple[Any, Any]) -> None:
-        if block.state is None:
-            block.state = self._begin.result()(self._env, block.members)
-        state, report = self._advance.result()(shared, block.members, block.tally, block.state)
-        block.state = state if self._layout.resident else jax.device_get(state)
-        block.tally, block.finite, block.probs = jax.device_get(report)
+    def _take_turns(self, blocks: list[_Block], updates: int) -> None:
+        for block in blocks:
+            env, advance = self._envs[block.device], self._advance[block.device].result()
+            if block.state is None:
+                block.state = self._begin[block.device].result()(env, block.members)
+            state, report = advance(
+                (env, np.int32(updates)), block.members, block.tally, block.state
+            )
+            block.state = state if self._layout.resident else jax.device_get(state)
+            block.tally, block.finite, block.probs = jax.device_get(report)
 
     def _gather(self, part: Callable[[_Block], Any]) -> Any:
         local = jax.tree.map(lambda *leaves: np.concatenate(leaves), *map(part, self._blocks))
-        return take(placement.from_all_processes(local), slice(self.size))
+        everyone = placement.from_all_processes(take(local, slice(self._layout.share)))
+        return take(everyone, slice(self.size))
 
 
 def take(members: Any, index: Any) -> Any:

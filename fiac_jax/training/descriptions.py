@@ -40,7 +40,8 @@ _MAX_DEPTH = 8
 
 
 def describe_agent(agent: Agent) -> dict[str, Any]:
-    return {"preset": agent.preset, **describe(settings_of(agent))}
+    fixed = {"preset": agent.preset, "rollout_is_default": agent.rollout_is_default}
+    return fixed | describe(settings_of(agent))
 
 
 def describe_env(env: Env) -> dict[str, Any]:
@@ -48,7 +49,8 @@ def describe_env(env: Env) -> dict[str, Any]:
     if not isinstance(source, str):
         tables = (np.ascontiguousarray(x) for x in jax.tree.leaves(env.replace(reward_noise=0.0)))
         checksum = functools.reduce(lambda crc, table: zlib.crc32(table.tobytes(), crc), tables, 0)
-        source = {"own": env.name, "checksum": checksum, "time_limit": env.time_limit}
+        attributes = {} if isinstance(source, Env) else _attributes(source)
+        source = {"own": env.name, "checksum": checksum, "time_limit": env.time_limit, **attributes}
     return {"source": source, "reward_noise": env.reward_noise, "params": describe(params)}
 
 
@@ -79,18 +81,27 @@ def describe(value: Any, depth: int = 0) -> Any:
     if isinstance(value, functools.partial):
         return {"own": "partial", "of": inner([value.func, value.args, value.keywords])}
     if inspect.isfunction(value):
-        captured = {**inspect.getclosurevars(value).nonlocals, "defaults": value.__defaults__}
-        numbers = sorted({x for x in value.__code__.co_consts if isinstance(x, float)})
-        return {"own": name, "names": sorted(value.__code__.co_names), "numbers": numbers} | {
-            "captured": inner(captured)
-        }
+        code, closure = value.__code__, inspect.getclosurevars(value).nonlocals
+        constants = [x for x in code.co_consts if isinstance(x, int | float | tuple)]
+        captured = {**closure, "defaults": [value.__defaults__, value.__kwdefaults__]}
+        seen = {"names": sorted(code.co_names), "constants": constants, "captured": captured}
+        return {"own": name, **inner(seen)}
     return {"own": name}
+
+
+def _attributes(env: Any) -> dict[str, Any]:
+    """The class and the plain attributes of a gymnax environment, and of any that it wraps."""
+    found = getattr(env, "__dict__", {})
+    plain = {k: v for k, v in found.items() if isinstance(v, int | float | str | tuple)}
+    wrapped = {"wraps": _attributes(found["_env"])} if "_env" in found else {}
+    return {"class": type(env).__name__, "attributes": describe(plain), **wrapped}
 
 
 def rebuild_agent(description: dict[str, Any], own: dict[str, Any]) -> Agent:
     """Build a described agent, taking a user's parts from `own` by their keywords."""
     settings = {name: rebuild(name, value, own) for name, value in description.items()}
-    return PRESETS[settings.pop("preset")](**settings)
+    preset, is_default = PRESETS[settings.pop("preset")], settings.pop("rollout_is_default")
+    return preset(**settings).replace(rollout_is_default=is_default)
 
 
 def rebuild_env(description: dict[str, Any], own: Any) -> Env:

@@ -33,7 +33,10 @@ class Job:
         self.log = Log(sweep)
         started = time.perf_counter()
         self.cohorts = [Cohort([sweep.points[i] for i in g], sweep.seeds) for g in sweep.groups]
-        placement.check_fits([c.footprint for c in self.cohorts], [c.size for c in self.cohorts])
+        with placement.together():
+            placement.check_fits(
+                [c.footprint for c in self.cohorts], [c.size for c in self.cohorts]
+            )
         for cohort in self.cohorts:
             cohort.lay_out(len(self.cohorts))
         self.timing = Timing(compile_s=time.perf_counter() - started, train_s=0.0)  # Tracing.

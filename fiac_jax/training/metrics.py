@@ -25,7 +25,7 @@ DESCRIPTIONS = {
     "diverged": "Diverged",
     "live_steps": "Live steps per seed",
 }
-LOWER_IS_BETTER = ("critic_loss", "grad_norm")
+LOWER_IS_BETTER = ("critic_loss", "grad_norm", "diverged")
 _STATES_PER_SOLVE = 4096
 
 

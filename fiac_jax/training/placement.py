@@ -1,5 +1,6 @@
 """How members are split into blocks, to keep cores and devices busy and to fit the memory."""
 
+import contextlib
 import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -26,7 +27,8 @@ class Footprint(NamedTuple):
 
 
 class Layout(NamedTuple):
-    members: np.ndarray  # [blocks, block size]: this process's share, padded with the last member
+    members: np.ndarray  # [blocks, block size]: this process's, and then some padding
+    share: int  # how many members each process has
     resident: bool  # whether all blocks stay on their devices between turns
 
 
@@ -48,9 +50,11 @@ def cores() -> int:
     return len(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else psutil.cpu_count()
 
 
-def threads() -> int:
-    """How many blocks run at once. One program leaves CPU cores idle, so each core gets its own."""
-    return math.ceil(cores() / jax.local_device_count()) if on_cpu() else 1
+def lanes() -> list[jax.Device]:
+    """The device of each thread. One program leaves CPU cores idle, so each core gets a thread."""
+    devices = jax.local_devices()
+    count = max(cores(), len(devices)) if on_cpu() else len(devices)
+    return [devices[lane % len(devices)] for lane in range(count)]
 
 
 def footprint(state: Any, update: Any) -> Footprint:
@@ -65,7 +69,7 @@ def check_fits(footprints: list[Footprint], counts: list[int]) -> None:
     working = max(size.working for size in footprints)
     host = psutil.virtual_memory().available
     # Gathering the results copies about half of the state.
-    needs = [(1.5 * states + working * threads() * on_cpu(), host, "memory")]
+    needs = [(1.5 * states + working * len(lanes()) * on_cpu(), host, "memory")]
     if not on_cpu():
         needs.append((working, _device_bytes(), "device memory"))
     for needed, available, kind in needs:
@@ -79,21 +83,18 @@ def check_fits(footprints: list[Footprint], counts: list[int]) -> None:
 
 
 def layout(count: int, size: Footprint, groups: int) -> Layout:
-    """Split `count` members into equal blocks. Each block spans all local devices."""
-    devices = jax.local_device_count()
-    per_device = math.ceil(count / (jax.process_count() * devices))
+    """Split `count` members evenly over the processes, and this one's into equal blocks."""
+    threads, share = len(lanes()), math.ceil(count / jax.process_count())
     resident = True
     if on_cpu():
         widest = _CPU_BLOCK_BYTES // size.working
     else:
-        room = _device_bytes() // groups
-        resident = per_device * (size.state + size.working) <= room
-        widest = room // (size.state + size.working)
-    turns = math.ceil(per_device / (threads() * max(widest, 1)))
-    width = math.ceil(per_device / (turns * threads()))
-    shape = (jax.process_count(), math.ceil(per_device / width), devices * width)
-    padded = np.minimum(np.arange(math.prod(shape)), count - 1).reshape(shape)
-    return Layout(padded[jax.process_index()], resident)
+        widest = _device_bytes() // groups // (size.state + size.working)
+        resident = share <= threads * widest
+    turns = math.ceil(share / (threads * max(widest, 1)))
+    width = math.ceil(share / (turns * threads))
+    blocks = jax.process_index() * share + np.arange(math.ceil(share / width) * width)
+    return Layout(np.minimum(blocks, count - 1).reshape(-1, width), share, resident)
 
 
 def from_all_processes(local: Any) -> Any:
@@ -106,8 +107,16 @@ def largest_anywhere(*local: float) -> list[float]:
     return from_all_processes(np.array([local], np.float32)).max(axis=0).tolist()
 
 
-def wait_for_all_processes() -> None:
-    largest_anywhere(0)
+@contextlib.contextmanager
+def together() -> Iterator[None]:
+    """Wait for every process after the block. If one raised, all do, and none is left waiting."""
+    try:
+        yield
+    except Exception:
+        largest_anywhere(True)
+        raise
+    if largest_anywhere(False)[0]:
+        raise InputError("another process refused this run; its error names the cause")
 
 
 def _device_bytes() -> int:

@@ -63,9 +63,7 @@ class Policy:
 
     def act(self, key: Array | None, obs: Any, greedy: bool = False) -> Any:
         """Sample actions `[..., *action shape]`, or take the likeliest, which needs no key."""
-        if key is None and not greedy:
-            raise InputError("sampling needs a key such as jax.random.key(0); or pass greedy=True")
-        key = None if greedy else key
+        key = None if checks.flag("greedy", greedy) else checks.key(key)
         return _for_host(_act(self.network, self.spaces, self.model, self._checked(obs), key))
 
     def evaluate(
@@ -89,7 +87,7 @@ class Policy:
         if max_steps is None and env.time_limit is None:
             raise InputError(f"{env.name} has no time limit, so evaluate needs max_steps")
         length = checks.integer("max_steps", env.time_limit if max_steps is None else max_steps)
-        key = jax.random.key(np.uint32(checks.integer("seed", seed, 0, 2**32 - 1)))
+        key = jax.random.key(checks.seed("seed", seed))
         keys = jax.random.split(key, checks.integer("episodes", episodes))
         greedy = checks.flag("greedy", greedy)
         played = _play(self.network, length, greedy, self.model, env, keys, self.gamma)

@@ -9,14 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import Array
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from fiac_envs.env import Env
+from fiac_envs.finite import FiniteMDP
 from fiac_jax.agents.agent import Agent
-from fiac_jax.agents.learner import Info, State, init, policy_at, update
+from fiac_jax.agents.learner import Info, State, init, policy_by_state, update
 from fiac_jax.training.placement import on_cpu
 
-_MEMBERS = PartitionSpec("members")
 _CPU_OPTIONS = {
     "xla_cpu_prefer_vector_width": 512,
     "xla_cpu_copy_insertion_use_region_analysis": True,  # Fewer copies of the optimiser's state.
@@ -64,45 +63,21 @@ def advance(
     state, tally = jax.lax.fori_loop(0, shared[1], one_update, (state, tally))
     finite = jnp.isfinite(optax.tree.sum(state.model.params))
     probs = None
-    if (all_obs := env.all_observations) is not None:
-        spaces = (env.observation_space, env.action_space)
-        policy: Any = policy_at(agent.network, spaces, state.model, all_obs)
-        probs = jnp.exp(policy.log_probs)
+    if isinstance(env, FiniteMDP):
+        probs = jnp.exp(policy_by_state(agent.network, env, state.model).log_probs)
     return state, Report(tally, finite, probs)
 
 
 @functools.cache
 def over_block(function: Callable[..., Any], donate: tuple[int, ...] = ()) -> Any:
-    """Jit `function(shared, *per_member)` for a block of members, spread over the local devices."""
-
-    def vmapped(shared: Any, per_member: tuple[Any, ...]) -> Any:
-        return jax.vmap(functools.partial(function, shared))(*per_member)
+    """Jit `function(shared, *per_member)` for a block of members."""
 
     def block(shared: Any, *per_member: Any) -> Any:
-        if jax.local_device_count() == 1:
-            return vmapped(shared, per_member)
-        specs: dict[str, Any] = {"in_specs": (PartitionSpec(), _MEMBERS), "out_specs": _MEMBERS}
-        return jax.shard_map(vmapped, mesh=_mesh(), check_vma=False, **specs)(shared, per_member)
+        return jax.vmap(functools.partial(function, shared))(*per_member)
 
     return jax.jit(
-        block,
-        donate_argnums=donate,
-        out_shardings=by_member(),
-        compiler_options=_CPU_OPTIONS if on_cpu() else None,
+        block, donate_argnums=donate, compiler_options=_CPU_OPTIONS if on_cpu() else None
     )
-
-
-def by_member() -> NamedSharding:
-    return NamedSharding(_mesh(), _MEMBERS)
-
-
-def everywhere() -> NamedSharding:
-    return NamedSharding(_mesh(), PartitionSpec())
-
-
-@functools.cache
-def _mesh() -> Mesh:
-    return Mesh(jax.local_devices(), ("members",))
 
 
 def _own_env(env: Env, member: Member) -> Env:

@@ -78,7 +78,7 @@ class Run:
         """
         from fiac_jax.core.statistics import iqm
 
-        final = self.final(metric)
+        final = self.final(metric).astype(float)
         scores = iqm(-final if metric in LOWER_IS_BETTER else final)["iqm"].to_numpy()
         if not np.isfinite(scores).any():
             raise InputError(

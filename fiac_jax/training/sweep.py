@@ -15,7 +15,6 @@ from fiac_jax.agents.agent import Agent
 from fiac_jax.agents.learner import check
 from fiac_jax.agents.settings import Settings, configure, setting_names
 
-MAX_SEED = 2**32 - 1
 MAX_MEMBERS = 10_000_000
 
 
@@ -36,10 +35,7 @@ class Sweep:
         self.shape = (*map(len, self.grid.values()), len(self.seeds))
         checks.integer("seeds × grid points", np.prod(self.shape, dtype=float), high=MAX_MEMBERS)
         self._envs: dict[tuple, Env] = {}
-        self.points = [
-            self._point(dict(zip(self.grid, values, strict=True)))
-            for values in itertools.product(*self.grid.values())
-        ]
+        self.points = [self._point(settings) for settings in grid_points(self.grid)]
         by_program: dict[Any, list[int]] = {}
         for index, point in enumerate(self.points):
             leaves, structure = jax.tree.flatten(point)
@@ -47,6 +43,10 @@ class Sweep:
         self.groups = list(by_program.values())
         for group in self.groups:
             check(*self.points[group[0]])
+        if len(self.grid.get("lam", ())) > 1 and all(a.rollout_in(e) == 1 for a, e in self.points):
+            raise InputError(
+                "lam has no effect with rollout=1, so a grid over it would show nothing"
+            )
 
     def locate(self, seed: int | None, settings: Mapping[str, Any]) -> tuple[Point, int, int]:
         """Find a member: its point, its group, and its place among that group's members."""
@@ -74,6 +74,11 @@ class Sweep:
         return Point(configure(self.agent, **for_agent), self._envs[key])
 
 
+def grid_points(grid: Mapping[str, list[Any]]) -> list[dict[str, Any]]:
+    """Every combination of the grid's values, the last setting varying fastest."""
+    return [dict(zip(grid, values, strict=True)) for values in itertools.product(*grid.values())]
+
+
 def env_with(env: Any, settings: dict[str, Any], agent: Agent) -> Env:
     """`make_env` for settings that are not the agent's, though they may be misspellings of them."""
     try:
@@ -87,7 +92,7 @@ def env_with(env: Any, settings: dict[str, Any], agent: Agent) -> Env:
 def _seeds(seeds: Any) -> list[int]:
     if isinstance(seeds, str) or np.ndim(seeds) == 0:
         return list(range(checks.integer("seeds", seeds, high=MAX_MEMBERS)))
-    return _distinct("seeds", [checks.integer("a seed", seed, 0, MAX_SEED) for seed in seeds])
+    return _distinct("seeds", [int(checks.seed("a seed", seed)) for seed in seeds])
 
 
 def _grid(grid: Any) -> dict[str, list[Any]]:

@@ -62,7 +62,7 @@ def train(
     with contextlib.ExitStack() as stack:
         saves = None if checkpoint is None else stack.enter_context(Checkpoints(checkpoint, job))
         report = stack.enter_context(progress_bar(job.label, job.budget.steps, show))
-        pool = ThreadPoolExecutor(placement.threads())
+        pool = ThreadPoolExecutor(len(placement.lanes()))
         stack.callback(pool.shutdown, cancel_futures=True)
         if marks := job.marks_to_come():
             _compile(job, pool)

@@ -123,6 +123,7 @@ def test_bad_tables(changes, message):
         ("Umbrella", {"length": 0}, "length"),
         ("HazardGrid", {"reward_noise": -1}, "reward_noise"),
         ("FrozenLake-v1", {"slippery": True}, "slippery"),
+        ("FrozenLake-v1", {"map_name": None}, "random map"),
         ("Taxi-v4", {"fickle_passenger": True}, "not supported"),
         ("CartPole-v1", {"gravty": 1.0}, "did you mean gravity"),
         ("UmbrellaChain-bsuite", {"chain_length": 200}, "deciding reward"),

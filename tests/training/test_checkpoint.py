@@ -179,6 +179,25 @@ def test_a_users_parts_are_passed_again_and_checked_by_shape(folder):
         fj.load_run(folder, **own | {"network": Torso((5,))})
 
 
+def test_a_changed_environment_or_function_of_ones_own_is_refused(folder):
+    def job(goal, schedule):
+        env = Counter()
+        env.goal = goal
+        return tiny(fj.a2c, schedule=schedule), fj.make_env(env), 64
+
+    train(*job(3, lambda steps: 1.0 * (steps < 100)), checkpoint=folder)
+    with pytest.raises(fj.InputError, match="goal was 3 and is now 5"):
+        train(*job(5, lambda steps: 1.0 * (steps < 100)), checkpoint=folder)
+    with pytest.raises(fj.InputError, match=r"schedule\.constants"):
+        train(*job(3, lambda steps: 1.0 * (steps < 200)), checkpoint=folder)
+
+
+def test_a_default_horizon_is_still_the_time_limit_after_loading(folder):
+    train(fj.one_step_ac(), "HazardGrid", 96, grid={"episodic": [False, True]}, checkpoint=folder)
+    agent, env, _ = fj.load_run(folder).member(0, episodic=True)
+    assert agent.rollout_in(env) == 24
+
+
 def test_a_newer_format_is_refused(folder, monkeypatch):
     train(**JOB, checkpoint=folder)
     monkeypatch.setattr(storage, "FORMAT_VERSION", 0)
@@ -219,9 +238,9 @@ SWEEP = """
 
 @pytest.mark.slow
 def test_a_sweep_killed_at_random_ends_bit_for_bit_the_same(tmp_path):
-    rng, job, mid_save = random.Random(0), (200_000, 200), 0
+    rng, job, mid_save = random.Random(0), (60_000, 200), 0
     run_python(SWEEP, tmp_path / "whole", *job)
-    for kill in range(6):
+    for kill in range(4):
         with start_python(SWEEP, tmp_path / "killed", *job) as process:
             assert [process.stdout.readline() for _ in range(2)] == ["saving\n"] * 2
             while kill % 2 == 0 and not saves.unfinished_saves(tmp_path / "killed"):

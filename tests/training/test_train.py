@@ -162,6 +162,9 @@ def test_any_optimiser_fits():
         ({"grid": {"gamma": [0.5, 1.5]}}, "gamma"),
         ({"grid": {"learning_rat": [0.1]}}, "learning_rate"),
         ({"grid": {"window": [3]}}, "unknown setting of a2c"),
+        ({"agent": fj.a2c(optimizer=lambda: optax.adam(0.1))}, "optimizer must map"),
+        ({"agent": fj.a2c(schedule=optax.linear_schedule)}, "schedule must map"),
+        ({"agent": fj.one_step_ac(), "grid": {"lam": [0, 1]}}, "no effect"),
         ({"callback": 3}, "callback"),
         ({"agent": fj.a2c}, "brackets"),
         ({"env": "HazardGrid"}, "make_env"),
@@ -191,7 +194,7 @@ def test_an_accelerator_takes_all_members_that_fit_in_one_block(monkeypatch):
     monkeypatch.setattr(placement, "_device_bytes", lambda: 10**9)
     size = placement.Footprint(state=10**5, working=4 * 10**5)
     fits, too_many = placement.layout(1024, size, 1), placement.layout(5000, size, 1)
-    assert (placement.threads(), fits.members.shape, fits.resident) == (1, (1, 1024), True)
+    assert (len(placement.lanes()), fits.members.shape, fits.resident) == (1, (1, 1024), True)
     assert (too_many.members.shape, too_many.resident) == ((3, 1667), False)
 
 
