@@ -7,6 +7,7 @@ take turns. Compilation is timed apart, and every side's own count of steps is u
 import functools
 import itertools
 import multiprocessing
+import os
 import re
 import time
 from concurrent.futures import ProcessPoolExecutor
@@ -77,15 +78,11 @@ def _in_worker(work, run):
 
 def sharded_rejax(*work):
     """It needs two CPU devices, which only a process of its own can be given."""
-    two_devices = functools.partial(_set_option, "jax_num_cpu_devices", 2)
-    worker = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), two_devices)
+    os.environ["JAX_NUM_CPU_DEVICES"] = "2"  # This process has read its settings already.
+    worker = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
     _, task, steps, seeds = work
     ask = functools.partial(worker.submit, _in_worker, (fj.ppo(), task, steps, seeds))
     return ask(False).result(), lambda: ask(True).result()
-
-
-def _set_option(name, value):
-    jax.config.update(name, value)
 
 
 def numpy_loop(agent, task, steps, seeds):
@@ -173,18 +170,13 @@ def main(only: str = "", seeds: int | None = None, repeats: int = 3):
     print(
         "On every side, episodic is off; baseline is on for PPO and one_step_ac, and otherwise off."
     )
-    rows = []
+    header = ["workload", "seeds", "side", "steps/s", "compile (s)", "ours ÷ theirs", "of peak"]
     for name, work, others, flops in workloads():
+        if seeds:
+            work = (*work[:-1], seeds)
+            others = {label: side for label, side in others.items() if side is not sharded_rejax}
         if re.search(only, name):
-            if seeds:
-                work, others = (
-                    (*work[:-1], seeds),
-                    {k: v for k, v in others.items() if v is not sharded_rejax},
-                )
-            rows += compare(name, work, others, flops, peak, repeats)
-    print_table(
-        ["workload", "seeds", "side", "steps/s", "compile (s)", "ours ÷ theirs", "of peak"], rows
-    )
+            print_table(header, compare(name, work, others, flops, peak, repeats))
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 """The matrix product of a dense layer, in the form that XLA runs fastest on a CPU for its shape.
 
 The library kernels are slow when one side is only a few wide, as observations, heads and a
-rollout's batch often are. Every form computes the same float32 sums.
+rollout's batch often are, and for the gradient of large weights. Every form computes the same float32 sums.
 """
 
 from typing import Any
@@ -11,6 +11,7 @@ from jax import Array
 
 _THIN = 4
 _SMALL_MATRIX = 64 * 64
+_LARGE_MATRIX = 256 * 256
 
 
 def product(x: Array, weights: Array, *_: Any, **__: Any) -> Array:
@@ -19,13 +20,13 @@ def product(x: Array, weights: Array, *_: Any, **__: Any) -> Array:
         return x @ weights
     if len(x) <= _THIN < len(weights) and weights.size <= _SMALL_MATRIX:
         return (x[:, :, None] * weights[None]).sum(axis=1)
-    if min(weights.shape) <= _THIN:
-        return _thin_product(x, weights)
+    if min(weights.shape) <= _THIN or weights.size >= _LARGE_MATRIX:
+        return _product(x, weights)
     return x @ weights
 
 
 @jax.custom_vjp
-def _thin_product(x: Array, weights: Array) -> Array:
+def _product(x: Array, weights: Array) -> Array:
     return _multiply(x, weights)
 
 
@@ -39,11 +40,11 @@ def _multiply(left: Array, right: Array) -> Array:
 
 def _backward(inputs: tuple[Array, Array], cotangent: Array) -> tuple[Array, Array]:
     x, weights = inputs
-    # Transposing the thin side is cheap, and the barriers stop XLA from undoing it.
+    # The fast kernel needs its left side transposed beforehand. The barriers keep it so.
     barrier = jax.lax.optimization_barrier
-    if x.shape[1] <= _THIN:
+    if weights.shape[1] > _THIN:
         return _multiply(cotangent, weights.T), barrier(x.T) @ cotangent
     return _multiply(cotangent, weights.T), barrier(barrier(cotangent.T) @ x).T
 
 
-_thin_product.defvjp(lambda x, weights: (_multiply(x, weights), (x, weights)), _backward)
+_product.defvjp(lambda x, weights: (_multiply(x, weights), (x, weights)), _backward)

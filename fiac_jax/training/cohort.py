@@ -22,8 +22,7 @@ class _Block:
     members: Member
     tally: Any
     state: Any = None
-    finite: Any = None  # as in the last `Report`
-    probs: Any = None
+    reports: Any = None  # of the last leg
 
 
 class Cohort:
@@ -34,7 +33,7 @@ class Cohort:
         self.size = len(points) * len(seeds)
         agent, env = points[0]
         self.batch = agent.batch_in(env)
-        self.updates = self.updates_logged = 0
+        self.updates = 0
         self._lanes = placement.lanes()
         self._envs = {device: jax.device_put(env, device) for device in self._lanes}
         # These have the types of one member under `vmap`, so JAX reuses the traces made here.
@@ -69,36 +68,32 @@ class Cohort:
         )
         for device, block in {block.device: block for block in self._blocks}.items():
             env = self._envs[device]
-            lowered = advance.lower((env, np.int32(0)), block.members, self._no_tally, state)
+            lowered = advance.lower(program.plan(env, []), block.members, self._no_tally, state)
             self._advance[device] = pool.submit(lowered.compile)
             if fresh:
                 self._begin[device] = pool.submit(begin.lower(env, block.members).compile)
         return [*self._advance.values(), *self._begin.values()]
 
-    def advance_to(self, steps: int, pool: Executor) -> list[Future]:
-        """Take every update that fits within `steps`. The blocks of a lane take turns."""
-        updates, self.updates = steps // self.batch - self.updates, steps // self.batch
-        lanes = len(self._lanes)
-        return [
-            pool.submit(self._take_turns, self._blocks[i::lanes], updates) for i in range(lanes)
-        ]
+    def advance_to(self, stops: list[int], ends_in_log: bool, pool: Executor) -> list[Future]:
+        """Take every update that fits within each of `stops`. The blocks of a lane take turns."""
+        updates = np.diff([self.updates, *(steps // self.batch for steps in stops)]).tolist()
+        self.updates += sum(updates)
+        lanes = (self._blocks[i :: len(self._lanes)] for i in range(len(self._lanes)))
+        return [pool.submit(self._take_turns, blocks, updates, ends_in_log) for blocks in lanes]
 
-    def metrics(self, pool: Executor) -> dict[str, np.ndarray]:
-        """Each metric `[members]` since the last call."""
-        tally, finite, probs = self._gather(lambda block: (block.tally, block.finite, block.probs))
+    def metrics(self, stage: int, since: int, steps: int, pool: Executor) -> dict[str, np.ndarray]:
+        """Each metric `[members]` from `since` to `steps`, where a stage of the last leg ended."""
+        tally, finite, probs = self._gather(lambda block: take(block.reports, np.s_[:, stage]))
         exact = None if probs is None else exact_returns(self.points, probs, pool)
-        updates, self.updates_logged = self.updates - self.updates_logged, self.updates
-        for block in self._blocks:
-            block.tally = self._no_tally
-        return measure(tally, finite, exact, updates)
+        return measure(tally, finite, exact, steps // self.batch - since // self.batch)
 
     def snapshot(self) -> tuple[State, np.ndarray]:
         """Every member's state and tally, on the host, in a form that ignores the blocks."""
         return self._gather(lambda block: (block.state, block.tally))
 
-    def restore(self, snapshot: tuple[State, np.ndarray], steps: int, logged: int) -> None:
-        """Carry on from a snapshot at `steps`, whose last log point was at `logged`."""
-        self.updates, self.updates_logged = steps // self.batch, logged // self.batch
+    def restore(self, snapshot: tuple[State, np.ndarray], steps: int) -> None:
+        """Carry on from a snapshot taken at `steps`."""
+        self.updates = steps // self.batch
         for block, indices in zip(self._blocks, self._layout.members, strict=True):
             block.state, block.tally = take(snapshot, indices)
 
@@ -108,16 +103,18 @@ class Cohort:
             block.state = block.state.model
         return self._gather(lambda block: block.state)
 
-    def _take_turns(self, blocks: list[_Block], updates: int) -> None:
+    def _take_turns(self, blocks: list[_Block], updates: list[int], ends_in_log: bool) -> None:
         for block in blocks:
             env, advance = self._envs[block.device], self._advance[block.device].result()
             if block.state is None:
                 block.state = self._begin[block.device].result()(env, block.members)
-            state, report = advance(
-                (env, np.int32(updates)), block.members, block.tally, block.state
-            )
+            plan = program.plan(env, updates)
+            state, reports = advance(plan, block.members, block.tally, block.state)
             block.state = state if self._layout.resident else jax.device_get(state)
-            block.tally, block.finite, block.probs = jax.device_get(report)
+            block.reports = jax.device_get(reports)
+            block.tally = (
+                self._no_tally if ends_in_log else block.reports.tally[:, len(updates) - 1]
+            )
 
     def _gather(self, part: Callable[[_Block], Any]) -> Any:
         local = jax.tree.map(lambda *leaves: np.concatenate(leaves), *map(part, self._blocks))

@@ -46,7 +46,7 @@ class Job:
         return f"{self.sweep.agent.preset} on {self.sweep.env.name}"
 
     def marks_to_come(self) -> list[int]:
-        return self.budget.marks_after(self._last_mark, self.largest_batch)
+        return self.budget.marks_after(self.last_mark, self.largest_batch)
 
     def saved(self) -> Saved:
         arrays = {f"metrics.{name}": np.stack(rows) for name, rows in self.log.rows.items()}
@@ -79,10 +79,10 @@ class Job:
         self.log = saved_log(self.sweep, saved)
         for group, cohort in enumerate(self.cohorts):
             state = storage.unflatten(f"group{group}", cohort.state_shapes, saved, (cohort.size,))
-            cohort.restore((state, saved.arrays[f"tally{group}"]), self.done, self._last_mark)
+            cohort.restore((state, saved.arrays[f"tally{group}"]), self.done)
 
     @property
-    def _last_mark(self) -> int:
+    def last_mark(self) -> int:
         return self.log.marks[-1] if self.log.marks else 0
 
     def _description(self) -> dict[str, Any]:

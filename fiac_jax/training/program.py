@@ -16,6 +16,8 @@ from fiac_jax.agents.agent import Agent
 from fiac_jax.agents.learner import Info, State, init, policy_by_state, update
 from fiac_jax.training.placement import on_cpu
 
+# One call may pass several log points, so that a block stays in cache and the host waits less.
+MAX_STAGES = 32
 _CPU_OPTIONS = {
     "xla_cpu_prefer_vector_width": 512,
     "xla_cpu_copy_insertion_use_region_analysis": True,  # Fewer copies of the optimiser's state.
@@ -32,7 +34,7 @@ class Member(NamedTuple):
 
 
 class Report(NamedTuple):
-    """What the host needs at a log point. In a block, each leaf leads with `[members]`."""
+    """For a log point. In a block, each leaf leads with `[members, stages]`."""
 
     tally: Array  # [2, len(Info)]: the sum of `Info` since the last log point, and its rounding
     finite: Array  # [] bool: whether every parameter is
@@ -48,10 +50,15 @@ def begin(env: Env, member: Member) -> State:
 
 
 def advance(
-    shared: tuple[Env, Array], member: Member, tally: Array, state: State
+    shared: tuple[Env, Array, Array], member: Member, tally: Array, state: State
 ) -> tuple[State, Report]:
-    """The one training loop: `shared[1]` updates of one member."""
-    env, agent = _own_env(shared[0], member), member.agent
+    """The one training loop, for one member.
+
+    `shared` is the environment, the updates in each of `[MAX_STAGES]` stages, and how many stages
+    to run. Each stage gets a report. The first goes on from `tally`, the others from zero.
+    """
+    (env, updates, stages), agent = shared, member.agent
+    env = _own_env(env, member)
 
     def one_update(_: Array, carry: tuple[State, Array]) -> tuple[State, Array]:
         state, (total, lost) = carry
@@ -60,12 +67,31 @@ def advance(
         addend = jnp.stack(info) + lost
         return state, jnp.stack([total + addend, addend - ((total + addend) - total)])
 
-    state, tally = jax.lax.fori_loop(0, shared[1], one_update, (state, tally))
-    finite = jnp.isfinite(optax.tree.sum(state.model.params))
-    probs = None
-    if isinstance(env, FiniteMDP):
-        probs = jnp.exp(policy_by_state(agent.network, env, state.model).log_probs)
-    return state, Report(tally, finite, probs)
+    def report(state: State, tally: Array) -> Report:
+        probs = None
+        if isinstance(env, FiniteMDP):
+            probs = jnp.exp(policy_by_state(agent.network, env, state.model).log_probs)
+        return Report(tally, jnp.isfinite(optax.tree.sum(state.model.params)), probs)
+
+    def one_stage(i: Array, carry: tuple[State, Report]) -> tuple[State, Report]:
+        start = (carry[0], jnp.where(i == 0, tally, 0))
+        state, total = jax.lax.fori_loop(0, updates[i], one_update, start)
+        return state, jax.tree.map(
+            lambda rows, x: rows.at[i].set(x), carry[1], report(state, total)
+        )
+
+    shapes = jax.eval_shape(report, state, tally)
+    blank = jax.tree.map(lambda leaf: jnp.zeros((MAX_STAGES, *leaf.shape), leaf.dtype), shapes)
+    return jax.lax.fori_loop(0, stages, one_stage, (state, blank))
+
+
+def plan(env: Env, updates: list[int]) -> tuple[Env, np.ndarray, np.int32]:
+    """The `shared` argument of `advance`."""
+    return (
+        env,
+        np.array(updates + [0] * (MAX_STAGES - len(updates)), np.int32),
+        np.int32(len(updates)),
+    )
 
 
 @functools.cache

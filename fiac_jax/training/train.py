@@ -14,6 +14,7 @@ from fiac_jax.agents.agent import Agent
 from fiac_jax.training import placement
 from fiac_jax.training.checkpoint import Checkpoints
 from fiac_jax.training.job import Job, Timing
+from fiac_jax.training.program import MAX_STAGES
 from fiac_jax.training.progress import progress_bar
 from fiac_jax.training.run import Run
 from fiac_jax.training.sweep import Sweep
@@ -86,32 +87,29 @@ def _advance(
     report: Callable[[int], None],
     callback: Callable[..., Any] | None,
 ) -> None:
-    """Go from log point to log point, in legs whose length never changes the result."""
+    """Go through the log points in legs, whose lengths never change the result."""
     batches = [cohort.batch for cohort in job.cohorts]
     longest = _MAX_UPDATES_PER_LEG * min(batches)
     stride = max(batches) if placement.on_cpu() else longest
+    most_marks = MAX_STAGES if placement.on_cpu() and callback is None else 1
     clock = time.perf_counter()
-    for mark in marks:
-        while job.done < mark:
-            leg = min(stride, mark - job.done)
-            job.done += leg
-            is_log = job.done == mark
-            _wait([task for c in job.cohorts for task in c.advance_to(job.done, pool)])
-            if is_log:
-                job.log.append(mark, [cohort.metrics(pool) for cohort in job.cohorts])
-            previous, clock = clock, time.perf_counter()
-            job.timing = Timing(job.timing.compile_s, job.timing.train_s + clock - previous)
-            if placement.on_cpu():
-                (seconds,) = placement.largest_anywhere(clock - previous)
-                stride = min(max(int(leg * _LEG_SECONDS / seconds), *batches), 16 * stride, longest)
-            report(job.done)
-            with (
-                saves.afterwards(is_last=job.done == marks[-1])
-                if saves
-                else contextlib.nullcontext()
-            ):
-                if is_log and callback:
-                    callback(job.log.dataset(start=-1).isel(step=0))
+    while marks:
+        # A leg ends at the last log point within its stride, if there is one.
+        reached = [mark for mark in marks[:most_marks] if mark <= job.done + stride]
+        stops, marks = reached or [job.done + stride], marks[len(reached) :]
+        leg, job.done = stops[-1] - job.done, stops[-1]
+        _wait([task for c in job.cohorts for task in c.advance_to(stops, bool(reached), pool)])
+        for stage, mark in enumerate(reached):
+            job.log.append(mark, [c.metrics(stage, job.last_mark, mark, pool) for c in job.cohorts])
+        previous, clock = clock, time.perf_counter()
+        job.timing = Timing(job.timing.compile_s, job.timing.train_s + clock - previous)
+        if placement.on_cpu():
+            (seconds,) = placement.largest_anywhere(clock - previous)
+            stride = min(max(int(leg * _LEG_SECONDS / seconds), *batches), 16 * stride, longest)
+        report(job.done)
+        with saves.afterwards(is_last=not marks) if saves else contextlib.nullcontext():
+            if reached and callback:
+                callback(job.log.dataset(start=-1).isel(step=0))
 
 
 def _wait(tasks: list[Future]) -> None:

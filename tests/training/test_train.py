@@ -183,10 +183,8 @@ def test_tallies_and_log_points_stay_right_past_32_bits():
     agent, tally = fj.one_step_ac(), program.empty_tally(1)[0]
     tally[0] = 2**32
     member, state = program.Member(agent, {}, 0), fj.init(agent, SMALL, jax.random.key(0))
-    _, report = jax.jit(program.advance)((SMALL, 5), member, tally, state)
-    assert (
-        measure(np.array(report.tally)[None], np.array([True]), None, 5)["live_steps"] == 2**32 + 5
-    )
+    _, report = jax.jit(program.advance)(program.plan(SMALL, [5]), member, tally, state)
+    assert measure(np.array(report.tally)[:1], np.array([True]), None, 5)["live_steps"] == 2**32 + 5
 
 
 def test_an_accelerator_takes_all_members_that_fit_in_one_block(monkeypatch):
