@@ -138,11 +138,7 @@ def clean(results):
 
 def held_out(results):
     """Noisy tasks first run after the design was fixed. All agents tune on the same settings."""
-
-    def factored_ppo():
-        return fj.ppo(reward_model=fj.RewardModel())
-
-    presets = (fj.factored_fiac, fj.a2c, fj.fiac, fj.ppo, factored_ppo)
+    presets = (fj.factored_fiac, fj.a2c, fj.fiac, fj.ppo)
     grid = {"learning_rate": [2.5e-4, 1e-3, 3e-3], "lam": [0.5, 0.95]}
 
     def cell(preset, task):

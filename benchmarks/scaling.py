@@ -15,7 +15,7 @@ import fiac_jax as fj
 from benchmarks.protocol import print_table
 from benchmarks.speed import LAKE, POLE, timed
 
-SECONDS = 1.5
+SECONDS = 1.0
 
 
 def big_lake():
@@ -94,15 +94,9 @@ def overhead():
     steps = int(
         fj.train(*job, 51_200, 32, log_points=1, progress=False).steps_per_second
     )  # 32 s or so
-    seconds = {"bare": [], "default": []}
-    for _ in range(2):
-        with tempfile.TemporaryDirectory() as folder:
-            for name, options in (("bare", {"log_points": 1}), ("default", {"checkpoint": folder})):
-                run = timed(
-                    lambda options=options: fj.train(*job, steps, 32, progress=False, **options)
-                )
-                seconds[name].append(run[1])
-    bare, default = (np.mean(x) for x in seconds.values())
+    with tempfile.TemporaryDirectory() as folder:
+        default = timed(lambda: fj.train(*job, steps, 32, progress=False, checkpoint=folder))[1]
+    bare = timed(lambda: fj.train(*job, steps, 32, progress=False, log_points=1))[1]
     print(
         f"Taxi, 32 seeds: {bare:.1f} s bare, {default:.1f} s by default: {default / bare - 1:+.1%}"
     )

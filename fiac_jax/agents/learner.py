@@ -61,6 +61,7 @@ class Info(NamedTuple):
 def init(agent: Agent, env: Env, key: Array) -> State:
     """The state of one seed before training. Use it under `jit` and `vmap` as you like."""
     check(agent, env)
+    check_optimizer(agent)
     return _init(agent, env, checks.key(key))
 
 
@@ -161,7 +162,6 @@ def check(agent: Agent, env: Env) -> None:
     if not isinstance(env, Env):
         raise InputError(f"env must come from make_env or FiniteMDP, not be {env!r:.60}")
     agent.rule.check(agent.batch_in(env))
-    check_optimizer(agent)
     is_table, is_index = (
         isinstance(agent.network, Table),
         isinstance(env.observation_space, Discrete),

@@ -1,7 +1,8 @@
 """The matrix product of a dense layer, in the form that XLA runs fastest on a CPU for its shape.
 
 The library kernels are slow when one side is only a few wide, as observations, heads and a
-rollout's batch often are, and for the gradient of large weights. Every form computes the same float32 sums.
+rollout's batch often are, and for the gradient of large weights.
+Every form computes the same float32 sums.
 """
 
 from typing import Any

@@ -26,7 +26,7 @@ def iqm(values: xr.DataArray, confidence: float = 0.9, seed: int = 0) -> xr.Data
         output_core_dims=[[], [], []],
         kwargs={"tail": tail, "seed": seed},
     )
-    counts = {"n": values.notnull().sum("seed"), "diverged": np.isinf(values).sum("seed")}
+    counts = {"n": values.notnull().sum("seed"), "diverged": (abs(values) == np.inf).sum("seed")}
     return xr.Dataset(dict(zip(("iqm", "low", "high"), estimates, strict=True)) | counts)
 
 

@@ -30,7 +30,7 @@ class Member(NamedTuple):
 
     agent: Agent
     env_leaves: dict[int, Array]  # those that the grid varies, by position
-    seed: Array  # [] uint32
+    seed: Array | np.ndarray  # [] uint32
 
 
 class Report(NamedTuple):
