@@ -60,7 +60,7 @@ def params_after(agent, updates=6):
 
 def base_agent(preset):
     if preset is fj.one_step_ac:
-        return preset(rollout=2, max_grad_norm=9.0)
+        return preset(rollout=2, lam=0.5, max_grad_norm=9.0)
     return tiny(preset, critic_learning_rate=0.01)
 
 

@@ -97,8 +97,8 @@ def test_a_faulty_environment_is_named_at_once(env, message):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", [name for name in gymnax.registered_envs if "MNIST" not in name])
 def test_every_environment_trains(name):
-    metrics = train(
-        tiny(fj.fiac, window=2, reward_model=fj.RewardModel()), name, 48, seeds=1
-    ).metrics
+    agent = tiny(fj.fiac, window=2, reward_model=fj.RewardModel())
+    with jax.numpy_rank_promotion("allow"):  # Some of gymnax's own code relies on it.
+        metrics = train(agent, name, 48, seeds=1).metrics
     assert not metrics["diverged"].any()
     assert np.isfinite(metrics["critic_loss"]).all() and (metrics["grad_norm"] > 0).all()

@@ -6,7 +6,6 @@ import pytest
 import xarray as xr
 
 import fiac_jax as fj
-from fiac_envs.exact import share_of_optimum
 from fiac_jax.agents.learner import Info
 from fiac_jax.training import placement, program
 from fiac_jax.training.budget import Budget
@@ -140,11 +139,13 @@ def test_the_callback_gets_every_log_point_and_a_log_file_gets_plain_lines(capsy
 
 
 def test_any_optimiser_fits():
-    def optimizer(rate):
-        return optax.chain(optax.ema(0.5), optax.adamw(rate, weight_decay=0.1))
+    def only_decay(rate):
+        decay = optax.add_decayed_weights(1.0)
+        return optax.chain(optax.scale_by_adam(), optax.set_to_zero(), decay, optax.scale(-rate))
 
-    run = train(tiny(fj.ppo, optimizer=optimizer, learning_rate=0.01), SMALL, 8000)
-    assert (share_of_optimum(SMALL, run.final(), 0.99) > 0.5).all()
+    agent = tiny(fj.ppo, optimizer=only_decay, learning_rate=0.01)
+    first, third = (weights(train(agent, SMALL, 16 * updates)) for updates in (1, 3))
+    assert_close(third, optax.tree.scale(0.99 ** (2 * 16), first))
 
 
 @pytest.mark.parametrize(
