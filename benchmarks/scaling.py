@@ -16,6 +16,7 @@ from benchmarks.protocol import print_table
 from benchmarks.speed import LAKE, POLE, timed
 
 SECONDS = 1.0
+LEAST_UPDATES = 40  # With fewer, thousands of seeds would time their initialisation alone.
 
 
 def big_lake():
@@ -23,10 +24,10 @@ def big_lake():
 
 
 def throughput(agent, env, seeds=8, **options):
-    """Steps/s and the seconds to compile, in a run of about `SECONDS` with 10 log points."""
+    """Steps/s and the seconds to compile, in a run of `SECONDS` or so with 10 log points."""
     env = fj.make_env(env)
     options |= {"progress": False, "log_points": 10}
-    run = fj.train(agent, env, agent.batch_in(env), seeds, **options)
+    run = fj.train(agent, env, LEAST_UPDATES * agent.batch_in(env), seeds, **options)
     compile_s = run.timing.compile_s
     while run.timing.train_s < SECONDS / 2:
         steps = int(run.metrics["step"][-1] * min(SECONDS / run.timing.train_s, 100))
@@ -37,7 +38,7 @@ def throughput(agent, env, seeds=8, **options):
 def training():
     grid = {"learning_rate": [1e-4, 3e-4, 1e-3, 3e-3], "reward_noise": [0, 0.1, 0.5, 1]}
     cases = {
-        **{f"a2c, {n} seeds": (fj.a2c(), LAKE, n) for n in (1, 64, 4096)},
+        **{f"a2c, seeds={n}": (fj.a2c(), LAKE, n) for n in (1, 64, 4096)},
         **{f"fiac, window {k}": (fj.fiac(window=k), LAKE) for k in (1, 20, 100)},
         **{f"a2c, CartPole, rollout {n}": (fj.a2c(rollout=n), POLE) for n in (1, 64, 2000)},
         "factored_fiac": (fj.factored_fiac(), LAKE),
@@ -84,16 +85,15 @@ def tools():
             "`fiac compare`": command(f"compare --out {folder} --overwrite"),
         }
         print_table(
-            ["case", "seconds"], [[k, f"{timed(case)[1]:.2f}"] for k, case in cases.items()]
+            ["case", "seconds"], [[k, f"{timed(case)[1]:.2g}"] for k, case in cases.items()]
         )
 
 
 def overhead():
     """Default logging, exact evaluation and checkpoints, against one log point and no saves."""
     job = (fj.a2c(), fj.make_env("Taxi-v4"))
-    steps = int(
-        fj.train(*job, 51_200, 32, log_points=1, progress=False).steps_per_second
-    )  # 32 s or so
+    rate = fj.train(*job, 512_000, 32, log_points=1, progress=False).steps_per_second
+    steps = int(33 * rate / 32)  # The aim is stated for runs of 30 s or more.
     with tempfile.TemporaryDirectory() as folder:
         default = timed(lambda: fj.train(*job, steps, 32, progress=False, checkpoint=folder))[1]
     bare = timed(lambda: fj.train(*job, steps, 32, progress=False, log_points=1))[1]
