@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 from scipy import sparse
-from scipy.sparse.linalg import spsolve
+from scipy.sparse.linalg import splu
 
 from fiac_envs import checks
 from fiac_envs.checks import InputError
@@ -149,4 +149,5 @@ def _solve(
         return np.linalg.solve(systems, known[..., None])[..., 0]
     onward = sparse.csc_array((chance, (rows, columns)), shape=(known.size, known.size))
     system = sparse.eye_array(known.size, format="csc") - onward
-    return spsolve(system, known.ravel()).reshape(known.shape)
+    # A few entries a column leave nothing for SuperLU's dense panels to gain.
+    return splu(system, relax=1, panel_size=1).solve(known.ravel()).reshape(known.shape)
