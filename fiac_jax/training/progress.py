@@ -9,9 +9,12 @@ from rich.console import Console
 
 @contextlib.contextmanager
 def progress_bar(label: str, steps: int, show: bool) -> Iterator[Callable[[int], None]]:
-    """Yield a function that takes the steps done. A log file gets a plain line for each tenth."""
+    """Yield a function that takes the steps done.
+
+    A log file gets a plain line for each tenth. So does a notebook, where a bar needs ipywidgets.
+    """
     console = Console(stderr=True, quiet=not show, markup=False, highlight=False)
-    if show and (console.is_terminal or console.is_jupyter):
+    if show and console.is_terminal:
         columns = (
             progress.TextColumn("{task.description}", markup=False),
             progress.BarColumn(),
