@@ -1,0 +1,106 @@
+"""The jobs whose saves are kept in `tests/fixtures`. They use only what every release offers."""
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+from gymnax.environments import environment, spaces
+
+import fiac_jax as fj
+
+SMALL = {"num_envs": 2, "rollout": 8, "learning_rate": 0.01}
+STEPS = 160
+
+
+@struct.dataclass
+class Place(environment.EnvState):
+    cell: int
+
+
+class Walk(environment.Environment):
+    """A noisy walk round four cells, shown as a frame of bytes."""
+
+    default_params = environment.EnvParams(max_steps_in_episode=7)
+
+    def __init__(self):
+        self.pay = np.array([0.0, 1.0, -1.0, 2.0], np.float32)
+        self.goal = 3
+
+    def show(self, cell):
+        return (3 * (jnp.arange(16) % 4 == cell)).astype(jnp.uint8).reshape(4, 4, 1)
+
+    def reset_env(self, key, params):
+        cell = jax.random.randint(key, (), 0, 2)
+        return self.show(cell), Place(0, cell)
+
+    def step_env(self, key, state, action, params):
+        cell = (state.cell + (jnp.sum(action) > 0) + jax.random.bernoulli(key, 0.2)) % 4
+        reward = jnp.asarray(self.pay)[cell]
+        return self.show(cell), Place(state.time + 1, cell), reward, cell == self.goal, {}
+
+    def action_space(self, params):
+        return spaces.Discrete(2)
+
+    def observation_space(self, params):
+        return spaces.Box(0, 3, (4, 4, 1), jnp.uint8)
+
+
+class WalkInParts(Walk):
+    def show(self, cell):
+        return {"where": jnp.array([[0.5], [-2.0]]) * cell, "cell": cell}
+
+    def action_space(self, params):
+        return spaces.Box(-1, 1, (2,))
+
+    def observation_space(self, params):
+        return spaces.Dict({"where": spaces.Box(-9, 9, (2, 1)), "cell": spaces.Discrete(4)})
+
+
+class Eye(nn.Module):
+    @nn.compact
+    def __call__(self, frames):
+        x = nn.tanh(nn.Conv(2, (3, 3), padding="VALID")(frames / 3))
+        return nn.tanh(nn.Dense(5)(x.reshape(len(x), -1)))
+
+
+def ring():
+    transitions = np.stack([np.eye(3), np.roll(np.eye(3), 1, axis=1)], axis=1)
+    return fj.FiniteMDP(transitions, np.arange(6.0).reshape(3, 2), time_limit=5)
+
+
+def jobs():
+    """Each is an agent, an environment, a grid, the parts to pass again, and flat observations."""
+    frames = np.stack([Walk().show(cell) for cell in range(4)])
+    parts = [[0.5 * cell, -2.0 * cell, *np.eye(4)[cell]] for cell in range(4)]
+    net = {"network": fj.MLP((4,)), **SMALL}
+    return {
+        "frames": (
+            fj.fiac(network=Eye(), window=2, embed=2, **SMALL),
+            fj.make_env(Walk()),
+            None,
+            {"env": Walk(), "network": Eye()},
+            frames,
+        ),
+        "parts": (
+            fj.fiac(window=2, embed=2, normalize_obs=True, reward_model=fj.RewardModel(), **net),
+            fj.make_env(WalkInParts(), reward_noise=0.1),
+            None,
+            {"env": WalkInParts()},
+            np.array(parts),
+        ),
+        "discounts": (
+            fj.one_step_ac(bootstrap_offset=0.5, schedule=lambda steps: 1 / (1 + steps / 100)),
+            ring(),
+            {"gamma": [0.5, 0.9]},
+            {"env": ring()},
+            np.arange(3),
+        ),
+        "pole": (
+            fj.ppo(clip=0.1, **net),
+            fj.make_env("CartPole-v1", length=0.7, polemass_length=0.05),
+            None,
+            {},
+            np.linspace(-0.2, 0.2, 8).reshape(2, 4),
+        ),
+    }
