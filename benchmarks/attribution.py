@@ -12,9 +12,8 @@ import numpy as np
 import fiac_jax as fj
 from benchmarks import study
 from benchmarks.protocol import Results, print_table
-from fiac_jax.agents.learner import init_model
-from fiac_jax.agents.settings import configure
-from fiac_jax.analysis.audit import audit_model
+from fiac_jax.algorithms.state import init_model
+from fiac_jax.auditing.audit import audit_model
 
 TASK = "noisy FrozenLake"
 AUDITED_SEEDS = 6
@@ -49,9 +48,8 @@ def examine(run, seed):
 
 def measure(label, share):
     task = study.TASKS[TASK]
-    agent = configure(
-        study.agents_for(task)[label], **study.tuned(Results("study"), TASK, label)["settings"]
-    )
+    agent = study.agents_for(task)[label]
+    agent = agent.replace(**study.tuned(Results("study"), TASK, label)["settings"])
     steps = int(share * task.budget) * (task.cap if agent.episodic else 1)
     run = fj.train(agent, task.env, steps, AUDITED_SEEDS, progress=False)
     return [examine(run, seed) for seed in run.seeds]

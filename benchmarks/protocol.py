@@ -8,7 +8,6 @@ import numpy as np
 import xarray as xr
 
 import fiac_jax as fj
-from fiac_jax.agents.settings import configure
 
 RESULTS = Path(__file__).parent / "results"
 # Reported seeds count up from 0, so they never meet these.
@@ -83,7 +82,7 @@ def curves(agent, task, seeds, grid=None):
 
 def measure(agent, task, seeds, settings=None):
     """Curves on the seeds `0 .. seeds - 1`, as a record for `Results`."""
-    values, spent = curves(configure(agent, **settings or {}), task, seeds)
+    values, spent = curves(agent.replace(**settings or {}), task, seeds)
     rounded = [[float(f"{x:.4g}") for x in row] for row in values]
     return {
         "settings": settings,

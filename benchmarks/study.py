@@ -14,7 +14,7 @@ from matplotlib.ticker import EngFormatter
 
 import fiac_jax as fj
 from benchmarks.protocol import Results, Task, as_array, measure, print_table, summary, tune
-from fiac_jax.analysis.style import Figure, line_styles, tidy
+from fiac_jax.results.style import Figure, line_styles, tidy
 
 FIGURES = Path(__file__).parent.parent / "docs" / "figures"
 TASKS = {
@@ -107,7 +107,7 @@ def ablation(results, full):
     agent = agents_for(task, paper_size=full)["FIAC (published)"]
     records = {"states, actions": own, "none": tuned(results, name, "Q-TD-AC (published)", full)}
     for label, feature in ABLATION.items():
-        other = agent.replace(critic=agent.critic.replace(feature=feature))
+        other = agent.replace(feature=feature)
         run = functools.partial(measure, other, task, SEEDS, own["settings"])
         records[label] = results.get(f"ablation: {label}", run)
     return {f"{name}, by feature": records}

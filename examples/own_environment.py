@@ -1,33 +1,28 @@
-"""Train on your own environment, written for gymnax: walk right along a corridor."""
+"""Train on your own environment: walk right along a corridor, whose left wall is masked."""
 
 import jax.numpy as jnp
-from flax import struct
-from gymnax.environments import environment, spaces
 
 import fiac_jax as fj
 
 
-@struct.dataclass
-class State(environment.EnvState):
-    cell: int
+class Corridor(fj.Env):
+    observation_space = fj.Discrete(6)
+    action_space = fj.Discrete(2)
+    time_limit = 10
 
+    def reset(self, key):
+        return jnp.int32(0)
 
-class Corridor(environment.Environment):
-    default_params = environment.EnvParams(max_steps_in_episode=10)
+    def observe(self, cell):
+        return cell
 
-    def reset_env(self, key, params):
-        return jnp.int32(0), State(time=0, cell=0)
-
-    def step_env(self, key, state, action, params):
-        cell = jnp.maximum(state.cell + 2 * action - 1, 0)
+    def step(self, key, cell, action):
+        cell += 2 * action - 1
         arrived = cell == 5
-        return cell, State(state.time + 1, cell), jnp.float32(arrived), arrived, {}
+        return cell, jnp.float32(arrived), arrived, {}
 
-    def action_space(self, params):
-        return spaces.Discrete(2)
-
-    def observation_space(self, params):
-        return spaces.Discrete(6)
+    def action_mask(self, cell):
+        return jnp.array([cell > 0, True])
 
 
 run = fj.train(fj.a2c(), fj.make_env(Corridor(), reward_noise=0.1), steps=20_000, seeds=4)

@@ -14,6 +14,6 @@ class SmallConvolution(nn.Module):
         return nn.relu(nn.Dense(64)(x.reshape(len(x), -1)))
 
 
-agent = fj.fiac(network=SmallConvolution(), window=5)
-run = fj.train(agent, fj.make_env("Breakout-MinAtar"), steps=5_000, seeds=2, log_points=5)
+agent = fj.ppo(network=SmallConvolution())
+run = fj.train(agent, fj.make_env("Breakout-MinAtar"), steps=25_000, seeds=2, log_points=5)
 print(fj.iqm(run.final("episode_return")))

@@ -14,11 +14,17 @@ from gymnax.environments import environment, spaces
 
 import fiac_jax as fj
 from fiac_envs.spaces import Discrete
+from fiac_jax.algorithms import update
+from fiac_jax.algorithms.model import ActorCritic
+from fiac_jax.algorithms.state import init_model
 
 ROOT = Path(__file__).parent.parent
 TINY = {"network": fj.MLP((8,)), "num_envs": 2, "rollout": 8}
 NEURAL = (fj.a2c, fj.v_td_ac, fj.q_td_ac, fj.fiac, fj.factored_fiac, fj.ppo)
 ALL_PRESETS = (*NEURAL, fj.one_step_ac)
+NO_MEMORY = ActorCritic(None, None)
+KEY = jax.random.key(0)
+collect, learn = jax.jit(update.collect), jax.jit(update.learn)
 
 
 def tiny(preset, **settings):
@@ -64,7 +70,8 @@ def trajectory_with(terminated, truncated, seed=0):
         live=jnp.ones(shape, bool),
         state_id=None,
         next_state_id=None,
-        all_obs=None,
+        distribution=None,
+        action_mask=None,
         observation_space=Discrete(6),
         action_space=Discrete(3),
     )
@@ -80,6 +87,18 @@ def shaken(tree, seed=0, scale=0.3):
     """Parameters moved off their start, where heads are nearly zero."""
     rng = np.random.default_rng(seed)
     return jax.tree.map(lambda x: x + np.float32(scale * rng.normal(size=x.shape)), tree)
+
+
+def random_params(agent, env):
+    shapes = jax.eval_shape(init_model, agent, env, KEY).params
+    zeros = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), shapes)
+    return jax.device_put(shaken(zeros, scale=0.5))
+
+
+def shaken_state(agent, env):
+    """A state whose networks give outputs that depend on their inputs."""
+    state = fj.init(agent, env, KEY)
+    return state.replace(model=state.model.replace(params=random_params(agent, env)))
 
 
 def assert_close(actual, expected, tolerance=1e-4):
@@ -141,3 +160,54 @@ class Counter(environment.Environment):
 
     def observation_space(self, params):
         return spaces.Box(0, np.inf, (1,))
+
+
+class Corridor(fj.Env):
+    """Walk right for a reward at cell 5."""
+
+    observation_space = fj.Discrete(6)
+    action_space = fj.Discrete(2)
+    time_limit = 10
+    prize = 1.0
+
+    def reset(self, key):
+        return jnp.int32(0)
+
+    def observe(self, state):
+        return state
+
+    def step(self, key, state, action):
+        cell = jnp.maximum(state + 2 * action - 1, 0)
+        return cell, self.prize * (cell == 5), cell == 5, {}
+
+
+class Signs(fj.Env):
+    """One step. Choice 0 must name the lit row of a picture, and choice 1 must repeat a cue.
+
+    The mask forbids the row after the right one, and it costs 100 to choose it all the same.
+    """
+
+    observation_space = {  # noqa: RUF012
+        "picture": fj.Box(0, 255, (3, 4), np.uint8),
+        "cue": fj.Discrete(4),
+        "noise": fj.Box(-1, 1, (2,)),
+    }
+    action_space = fj.MultiDiscrete((3, 4))
+    time_limit = 1
+
+    def reset(self, key):
+        draws = jax.random.uniform(key, (4,))
+        return jnp.int32(3 * draws[0]), jnp.int32(4 * draws[1]), 2 * draws[2:] - 1
+
+    def observe(self, state):
+        row, cue, noise = state
+        picture = jnp.zeros((3, 4), jnp.uint8).at[row].set(255)
+        return {"picture": picture, "cue": cue, "noise": noise}
+
+    def action_mask(self, state):
+        return jnp.arange(3) != (state[0] + 1) % 3, jnp.ones(4, bool)
+
+    def step(self, key, state, action):
+        row, cue, _ = state
+        is_right = (action[0] == row) & (action[1] == cue)
+        return state, is_right - 100.0 * (action[0] == (row + 1) % 3), True, {}

@@ -1,5 +1,6 @@
 """The examples and the code in the docs run as written."""
 
+import doctest
 import re
 import runpy
 
@@ -7,7 +8,7 @@ import pytest
 from tensorboardX.proto.event_pb2 import Event
 
 import fiac_jax as fj
-from tests.helpers import ROOT
+from tests.helpers import KEY, ROOT
 
 PAGES = [
     p
@@ -29,10 +30,30 @@ def run_example(name):
 
 @pytest.mark.parametrize(
     ("name", "at_least"),
-    [("own_environment", 0.9), ("own_feature", 0), ("own_critic", 3), ("own_network", 0.1)],
+    [
+        ("own_environment", 0.9),
+        ("gymnax_environment", 0.9),
+        ("own_feature", 0),
+        ("own_critic", 3),
+        ("own_loss", 3),
+        pytest.param("own_cell", 0.6, marks=pytest.mark.slow),
+        pytest.param("own_network", 1.2, marks=pytest.mark.slow),
+    ],
 )
-def test_an_extension_trains(name, at_least):
-    assert fj.iqm(run_example(name).final())["iqm"] > at_least
+def test_an_extension_trains_to_a_score_that_an_untrained_policy_misses(name, at_least):
+    run = run_example(name)
+    assert (fj.iqm(run.final())["iqm"] > at_least).all()
+    untrained = fj.Policy.of(run.agent, run.env, fj.init(run.agent, run.env, KEY).model)
+    assert untrained.evaluate(episodes=200)["episode_return"].mean() < at_least - 0.5
+
+
+@pytest.mark.parametrize("name", ["make_env", "init", "train", "Policy"])
+def test_the_example_in_a_docstring_runs(name):
+    (example,) = (
+        x for x in doctest.DocTestFinder().find(getattr(fj, name), globs={}) if x.examples
+    )
+    example.globs["make_env"] = fj.make_env
+    assert not doctest.DocTestRunner().run(example).failed
 
 
 def test_tensorboard_gets_the_last_log_point(tmp_path):

@@ -2,7 +2,11 @@
 
 import difflib
 import math
-from collections.abc import Collection
+import os
+import re
+import textwrap
+from collections.abc import Collection, Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,16 +19,23 @@ class InputError(ValueError, TypeError):
 def number(name: str, value: Any, low: float = -math.inf, high: float = math.inf) -> float:
     """Return `value` as a finite float within `[low, high]`."""
     if not _is_scalar(value, "iuf"):
-        raise InputError(f"{name} must be a number, not {value!r}")
+        raise InputError(f"{name} must be a number, not {short(value)}")
     if not (math.isfinite(value) and low <= value <= high):
         raise InputError(f"{name} must be a finite number{_bounds(low, high)}, not {value}")
+    return float(value)
+
+
+def positive(name: str, value: Any) -> float:
+    """Return `value` as a float above 0."""
+    if number(name, value) <= 0:
+        raise InputError(f"{name} must be above 0, not {value}")
     return float(value)
 
 
 def integer(name: str, value: Any, low: float = 1, high: float = math.inf) -> int:
     """Return `value` as an int within `[low, high]`. A whole float such as `1e6` is accepted."""
     if not _is_scalar(value, "iuf") or not float(value).is_integer():
-        raise InputError(f"{name} must be a whole number, not {value!r}")
+        raise InputError(f"{name} must be a whole number, not {short(value)}")
     if not low <= value <= high:
         raise InputError(f"{name} must be a whole number{_bounds(low, high)}, not {value}")
     return int(value)
@@ -35,40 +46,64 @@ def seed(name: str, value: Any) -> np.uint32:
     return np.uint32(integer(name, value, 0, 2**32 - 1))
 
 
+def time_limit(value: Any) -> int | None:
+    """Return `value` as a number of steps that an int32 can count, or None."""
+    return None if value is None else integer("time_limit", value, high=2**31 - 1)
+
+
 def key(value: Any) -> Any:
     """Return `value` if it is one JAX random key, typed or raw."""
     dtype, shape = str(getattr(value, "dtype", "")), getattr(value, "shape", None)
-    if not (dtype.startswith("key") and shape == ()) and (dtype, shape) != ("uint32", (2,)):
-        raise InputError(f"this needs a key such as jax.random.key(0), not {value!r:.60}")
+    if shape not in ([()] if dtype.startswith("key") else [(2,), (4,)] * (dtype == "uint32")):
+        raise InputError(f"this needs a key such as jax.random.key(0), not {short(value)}")
     return value
 
 
 def flag(name: str, value: Any) -> bool:
     """Return `value` as a bool, refusing anything that is merely truthy."""
     if not _is_scalar(value, "b"):
-        raise InputError(f"{name} must be True or False, not {value!r}")
+        raise InputError(f"{name} must be True or False, not {short(value)}")
     return bool(value)
 
 
-def known(kind: str, name: Any, valid: Collection[str]) -> str:
+def folder(name: str, value: Any) -> Path:
+    """Return `value` as the path of a local folder."""
+    if not isinstance(value, str | os.PathLike) or not os.fspath(value):
+        raise InputError(f"{name} must be the path of a folder, not {short(value)}")
+    # A Path has already folded the two slashes into one. A single letter is a Windows drive.
+    if re.match(r"[A-Za-z][\w+.-]+:[/\\]", os.fspath(value)):
+        raise InputError(f"{name} must be a local or mounted folder, not the URL {value}")
+    return Path(value).expanduser()
+
+
+def known(
+    kind: str, name: Any, valid: Collection[str], synonyms: Mapping[str, str] | None = None
+) -> str:
     """Return `name` if it is in `valid`; otherwise raise, listing the nearest valid names."""
     if isinstance(name, str) and name in valid:
         return name
-    if close := nearest([name], valid):
+    meanings = {word: meant for word, meant in (synonyms or {}).items() if meant in valid}
+    meanings |= {option.lower(): option for option in valid}
+    matches = difflib.get_close_matches(str(name).lower(), meanings, cutoff=0.6)
+    if close := dict.fromkeys(meanings[match] for match in matches):
         hint = f"did you mean {' or '.join(close)}?"
     else:
         hint = f"choose from {', '.join(sorted(valid))}" if valid else "there are none"
     raise InputError(f"unknown {kind} {name!r}; {hint}")
 
 
-def nearest(names: Collection[Any], valid: Collection[str]) -> list[str]:
-    """The valid names that `names` may be misspellings of."""
-    by_lower_case = {option.lower(): option for option in valid}
-    return [
-        by_lower_case[match]
-        for name in names
-        for match in difflib.get_close_matches(str(name).lower(), by_lower_case, cutoff=0.6)
-    ]
+def named(kind: str, name: str, valid: Collection[str]) -> str:
+    """Like `known`, for a name that may be typed in any case."""
+    return known(kind, {x.lower(): x for x in valid}.get(name.lower(), name), valid)
+
+
+def short(value: Any, width: int = 100) -> str:
+    """A value or an error for a message: on one line, and cut between words if it is long."""
+    text = str(value) if isinstance(value, Exception) else repr(value)
+    first, *rest = textwrap.wrap(
+        " ".join(text.split()[:width]), width, break_long_words=False, break_on_hyphens=False
+    ) or [""]
+    return f"{first} ..." if rest else first
 
 
 def finite_array(name: str, value: Any) -> np.ndarray:

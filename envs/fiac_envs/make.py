@@ -1,66 +1,92 @@
-"""Building environments by name."""
+"""Building tasks: by name, from a user's environment, or from another task."""
 
-import inspect
-from collections.abc import Callable
 from typing import Any
 
-from fiac_envs import checks, tasks
-from fiac_envs.env import Env, Recipe
-from fiac_envs.finite import FiniteMDP
+from fiac_envs import checks
+from fiac_envs.adapters.foreign import Adapter
+from fiac_envs.adapters.own import OwnTask
+from fiac_envs.checks import InputError
+from fiac_envs.env import Env
+from fiac_envs.finite import tasks
+from fiac_envs.finite.mdp import FiniteMDP
+from fiac_envs.probes import CodeVersion
+from fiac_envs.task import Recipe, Task
 
-_OWN_TASKS: dict[str, Callable[..., FiniteMDP]] = {
-    "HazardGrid": tasks.hazard_grid,
-    "Umbrella": tasks.umbrella,
-}
-_FINITE_TASKS = (*_OWN_TASKS, *tasks.TOY_TEXT)
+COMMON_SETTINGS = ("reward_noise", "time_limit", "ends_at_limit")
 
 
-def make_env(name_or_env: Any, reward_noise: float | None = None, **params: Any) -> Env:
+def make_env(name_or_env: Any, reward_noise: float | None = None, **params: Any) -> Task:
     """Build an environment, or change the settings of one.
 
     Args:
         name_or_env: `"HazardGrid"`, `"Umbrella"`, a Gymnasium toy-text id, a gymnax id, your own
-            gymnax environment, or an environment that this library built.
+            `Env` or gymnax environment, or an environment that this library built.
         reward_noise: the standard deviation of Gaussian noise added to every reward that an agent
             learns from (0 unless given). Metrics are free of it.
-        **params: `time_limit`, and the task's own keywords: `length` for Umbrella, those of
-            `gymnasium.make`, or those of a gymnax environment's constructor and params.
+        **params: `time_limit`; `ends_at_limit`, which says that the limit is part of the task, so
+            that no value follows it; and the task's own keywords, such as `length` for Umbrella,
+            `action_mask` for Taxi, or those of a gymnax environment's constructor and params.
+
+    Returns:
+        An environment for `train`. Your own code is read as it stands now.
+
+    Example:
+        >>> make_env("FrozenLake-v1", reward_noise=0.5, time_limit=50).time_limit
+        50
     """
-    if isinstance(name_or_env, Env):
-        env = name_or_env
-        reward_noise = env.reward_noise if reward_noise is None else reward_noise
-        if params:
-            source, earlier = env.recipe or (env, {})
-            env = _build(source, earlier | params)
-    else:
-        env = _build(name_or_env, params)
-    noise = checks.number("reward_noise", 0.0 if reward_noise is None else reward_noise, low=0)
-    return env.replace(reward_noise=noise)
+    if reward_noise is not None:
+        params["reward_noise"] = reward_noise
+    task = versioned(build(name_or_env, **params))
+    task.check_time_limit()
+    task.check_code()
+    return task
 
 
-def _build(source: Any, params: dict[str, Any]) -> Env:
-    recipe = Recipe(source, params)
-    if isinstance(source, Env) or (isinstance(source, str) and source in _FINITE_TASKS):
-        return _finite(source, **params).replace(recipe=recipe)
+def build(source: Any, **params: Any) -> Task:
+    """`make_env` without the checks that run the environment."""
+    noise = params.pop("reward_noise", source.reward_noise if isinstance(source, Task) else 0.0)
+    noise = checks.number("reward_noise", noise, low=0)
+    if isinstance(source, Task):
+        if not (params or source.version):
+            return source.replace(reward_noise=noise)
+        source, earlier = source.recipe or (source, {})
+        params = earlier | params
+    source = _canonical(source) if isinstance(source, str) else source
+    own = {name: value for name, value in params.items() if name != "ends_at_limit"}
+    task = _adapted(source, own)
+    ends = checks.flag("ends_at_limit", params.get("ends_at_limit", task.ends_at_limit))
+    if ends and task.time_limit is None:
+        raise InputError(f"ends_at_limit needs a time_limit, and {task.name} has none")
+    return task.replace(reward_noise=noise, ends_at_limit=ends, recipe=Recipe(source, params))
 
-    from fiac_envs import gymnax_adapter  # Slow to import, and it starts JAX's backend.
 
-    if isinstance(source, str):
-        checks.known("environment", source, [*_FINITE_TASKS, *gymnax_adapter.NAMES])
-    renamed = {"max_steps_in_episode" if k == "time_limit" else k: v for k, v in params.items()}
-    return gymnax_adapter.GymnaxEnv(source, **renamed).replace(recipe=recipe)
+def as_it_stands(env: Any) -> Task:
+    """`env` as a task of its code as that stands now, which may have changed since `make_env`."""
+    if not isinstance(env, Env):
+        raise InputError(f"env must be an Env or come from make_env, not be {checks.short(env)}")
+    return build(env)
 
 
-def _finite(source: str | Env, **params: Any) -> Env:
-    if "time_limit" in params:
-        limit = params.pop("time_limit")
-        limit = None if limit is None else checks.integer("time_limit", limit)
-        return _finite(source, **params).replace(time_limit=limit)
-    if source in tasks.TOY_TEXT:
-        return tasks.toy_text(str(source), **params).replace(name=source)
-    build = (lambda: source) if isinstance(source, Env) else _OWN_TASKS[source]
-    name = source.name if isinstance(source, Env) else source
-    accepted = [*inspect.signature(build).parameters, "reward_noise", "time_limit"]
-    for keyword in params:
-        checks.known(f"setting of {name}", keyword, accepted)
-    return build(**params).replace(name=name)
+def versioned(task: Task) -> Task:
+    """Name the version of a user's code by what it does, so that equal code shares its traces."""
+    if isinstance(task, Adapter) and task.version:
+        return task.replace(version=CodeVersion.of([task.probe()]))
+    return task
+
+
+def _canonical(name: str) -> str:
+    if name.lower() in map(str.lower, tasks.NAMES):
+        return checks.named("environment", name, tasks.NAMES)
+    from fiac_envs.adapters import gymnax  # Slow to import, and it starts JAX's backend.
+
+    return checks.named("environment", name, [*tasks.NAMES, *gymnax.NAMES])
+
+
+def _adapted(source: Any, params: dict[str, Any]) -> Task:
+    if isinstance(source, FiniteMDP) or (isinstance(source, str) and source in tasks.NAMES):
+        return tasks.finite_task(source, **params)
+    if isinstance(source, Env) or (isinstance(source, type) and issubclass(source, Env)):
+        return OwnTask(source, **params)
+    from fiac_envs.adapters.gymnax import GymnaxTask
+
+    return GymnaxTask(source, **params)

@@ -30,9 +30,9 @@ class Audit(Task):
 
     def run(self) -> None:
         output = self.output("audit.json", "audit.png")
-        from fiac_envs.exact import require_finite
-        from fiac_jax.analysis.audit import audit, episodes_per_batch
-        from fiac_jax.training.run import load_run
+        from fiac_envs.finite.exact import require_finite
+        from fiac_jax.auditing.audit import audit, episodes_per_batch
+        from fiac_jax.training.loading import load_run
         from fiac_jax.training.train import train
 
         episodes_per_batch(self.episodes)

@@ -56,7 +56,7 @@ class Bench(Task):
 
         import jax
 
-        from fiac_jax.training.placement import cores
+        from fiac_jax.training.machine import cores
         from fiac_jax.training.train import train
 
         jax.config.update("jax_enable_compilation_cache", False)
@@ -86,7 +86,7 @@ class Bench(Task):
 def _plot(title: str, rows: list[dict[str, Any]]) -> Any:
     from matplotlib.ticker import EngFormatter
 
-    from fiac_jax.analysis.style import COLOURS, Figure, plain, tidy
+    from fiac_jax.results.style import COLOURS, Figure, plain, tidy
 
     figure = Figure(width=11, height=3.8)
     figure.suptitle(plain(title))

@@ -7,7 +7,7 @@ from fiac_jax.cli.options import Writes
 from fiac_jax.cli.output import say, show_table
 
 if TYPE_CHECKING:
-    from fiac_jax.analysis import lesson
+    from fiac_jax.lesson import lesson
 
 
 @dataclass(kw_only=True)
@@ -23,7 +23,7 @@ class Lesson(Writes):
 
     def run(self) -> None:
         output = self.output("lesson.json", "lesson.png")
-        from fiac_jax.analysis.lesson import lesson, plot_lesson
+        from fiac_jax.lesson.lesson import lesson, plot_lesson
 
         evidence = lesson(self.seeds, self.transitions, self.offset)
         _show_probes(evidence)

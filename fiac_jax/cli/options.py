@@ -13,7 +13,7 @@ from fiac_jax.cli.output import Output
 
 if TYPE_CHECKING:
     from fiac_envs.env import Env
-    from fiac_jax.agents.agent import Agent
+    from fiac_jax.algorithms.agent import Agent
 
 Assignments = Annotated[tuple[str, ...], arg(metavar="NAME=VALUE ...")]
 Count = Annotated[float, arg(metavar="COUNT")]
@@ -41,24 +41,30 @@ class Task(Writes):
 
     def build(self, *presets: str) -> "tuple[list[Agent], Env]":
         """Build the agents and the environment. A setting goes to each agent that has it."""
-        from fiac_jax.agents.presets import PRESETS
-        from fiac_jax.agents.settings import Settings, setting_names
-        from fiac_jax.training.sweep import env_with
+        from fiac_envs.make import make_env
+        from fiac_jax.algorithms.presets import PRESETS
+        from fiac_jax.core.settings import fields_of
+        from fiac_jax.training.grid import env_settings
 
-        makers = [PRESETS[checks.known("agent", name, PRESETS)] for name in presets]
+        makers = [PRESETS[checks.named("agent", name, PRESETS)] for name in presets]
         settings = assignments(self.set)
-        for_agents = {k: v for k, v in settings.items() if k in Settings.__annotations__}
-        for_env = {"reward_noise": self.reward_noise}
-        for_env |= {k: v for k, v in settings.items() if k not in for_agents}
-        given = {k: v for k, v in for_agents.items() if k == "critic"}
-        names = [setting_names(make(**given)) for make in makers]
-        for name in for_agents:
-            checks.known(f"setting of {' or '.join(presets)}", name, {n for x in names for n in x})
+        if self.reward_noise is not None:
+            if "reward_noise" in settings:
+                raise InputError("give --reward-noise or --set reward_noise, not both")
+            settings["reward_noise"] = self.reward_noise
+        # A part that is given brings settings of its own.
+        parts = {
+            name: x
+            for name, x in settings.items()
+            if name in fields_of(makers[0]()) and fields_of(x)
+        }
+        plain = [make(**parts) for make in makers]
+        for_env = env_settings(settings, plain, make_env(self.env))
         agents = [
-            make(**{k: v for k, v in for_agents.items() if k in accepted})
-            for make, accepted in zip(makers, names, strict=True)
+            make(**{k: x for k, x in settings.items() if k in agent.keywords and k not in for_env})
+            for make, agent in zip(makers, plain, strict=True)
         ]
-        return agents, env_with(self.env, for_env, agents[0])
+        return agents, make_env(self.env, **{own: settings[k] for k, own in for_env.items()})
 
 
 def assignments(texts: tuple[str, ...], as_lists: bool = False) -> dict[str, Any]:
@@ -86,7 +92,7 @@ def _evaluate(node: ast.expr) -> Any:
     """A literal, `optax.NAME`, or a call of a built-in part. Nothing else is ever run."""
     import optax
 
-    from fiac_jax.training.descriptions import PARTS
+    from fiac_jax.results.descriptions import PARTS
 
     match node:
         case ast.Name(id="true" | "false" | "none" as word):

@@ -5,18 +5,17 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from fiac_envs.exact import share_of_optimum
-from fiac_envs.finite import FiniteMDP
-from fiac_jax.analysis.plots import (
+from fiac_envs.finite.exact import share_of_optimum
+from fiac_envs.finite.mdp import FiniteMDP
+from fiac_jax.cli.output import Output, cell, show_table
+from fiac_jax.results.plots import (
     MAX_CURVES,
     plot_curves,
     plot_sensitivity,
     task_label,
 )
-from fiac_jax.cli.output import Output, cell, show_table
-from fiac_jax.core.statistics import iqm
-from fiac_jax.training.run import Run
-from fiac_jax.training.sweep import grid_points
+from fiac_jax.results.run import Run, grid_points
+from fiac_jax.results.statistics import iqm
 
 
 def report(runs: dict[str, Run], output: Output) -> None:
@@ -54,7 +53,9 @@ def _row(label: str, run: Run, point: dict[str, Any]) -> dict[str, Any]:
     scores = {str(name): x.item() for name, x in iqm(run.final().sel(point)).items()}
     agent, env, _ = run.member(run.seeds[0], **point)
     share = (
-        share_of_optimum(env, scores["iqm"], agent.gamma) if isinstance(env, FiniteMDP) else None
+        share_of_optimum(env, scores["iqm"], agent.reported_gamma)
+        if isinstance(env, FiniteMDP)
+        else None
     )
     extras = {"share_of_optimum": share, "steps_per_second": round(run.steps_per_second)}
     return {"agent": label, **point, "metric": run.metric().name, **scores, **extras}

@@ -33,16 +33,16 @@ class Trains(Task):
     ) -> None:
         output = self.output(*_FILES)
         from fiac_jax.cli.summary import report
-        from fiac_jax.training.job import Job
-        from fiac_jax.training.sweep import Sweep
+        from fiac_jax.training.grid import Grid
         from fiac_jax.training.train import train
+        from fiac_jax.training.trainer import Trainer
 
         if not presets or len(set(presets)) < len(presets):
             raise InputError("--agents must name at least one agent, and each only once")
         agents, env = self.build(*presets)
         grid = assignments(self.grid, as_lists=True)
         for agent in agents:  # Refuse a bad request before the first agent trains.
-            Job(Sweep(agent, env, self.seeds, grid), self.steps, log_points=1)
+            Trainer(Grid(agent, env, self.seeds, grid), self.steps, log_points=1)
         runs = {
             name: train(
                 agent,

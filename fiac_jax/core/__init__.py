@@ -1,1 +1,1 @@
-"""Trajectories, the rollout, the λ-return, and statistics over seeds."""
+"""Trajectories, the rollout, the λ-return, and how settings are declared."""

@@ -7,11 +7,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from fiac_envs.env import Env, Observation
+from fiac_envs.spaces import Value, forbids_all
+from fiac_envs.task import Task
+from fiac_jax.core.arrays import Memory
 from fiac_jax.core.trajectory import Trajectory
 
-# Maps a batch of observations, and one step's share of `action_noise`, to actions and log-probs.
-Act = Callable[[Observation, Array], tuple[Array, Array]]
+# (memory, observations, first step?, action mask, noise) → memory, actions, their distribution
+Act = Callable[[Memory, Value, Array, Array | None, Array], tuple[Memory, Array, Any]]
 
 
 class Episodes(NamedTuple):
@@ -22,81 +24,105 @@ class Episodes(NamedTuple):
     episode_length: Array  # [N]
 
 
-class Cursor(NamedTuple):
-    """Where each of `N` environments stands between two rollouts."""
+class Running(NamedTuple):
+    """The episode that is running in each of `N` environments."""
 
     env_state: Any  # [N, ...]
-    time: Array  # [N] int32: steps since the episode began
+    memory: Memory  # [N, ...]: the actor's
+    time: Array  # [N] int32: steps so far
     discount: Array  # [N]: γ to the power of `time`
     episode_return: Array  # [N]: so far
     discounted_return: Array  # [N]: so far
 
 
-def start(env: Env, key: Array, num_envs: int) -> Cursor:
+def start(env: Task, key: Array, num_envs: int, memory: Memory = None) -> Running:
     """Begin a new episode in each environment."""
     env_state = jax.vmap(env.reset)(jax.random.split(key, num_envs))
     zeros = jnp.zeros(num_envs, jnp.float32)
-    return Cursor(env_state, zeros.astype(jnp.int32), zeros + 1, zeros, zeros)
+    return Running(env_state, memory, zeros.astype(jnp.int32), zeros + 1, zeros, zeros)
 
 
 def rollout(
-    env: Env, act: Act, action_noise: Array, cursor: Cursor, key: Array, gamma: Any, episodic: bool
-) -> tuple[Cursor, Trajectory, Episodes]:
-    """Act for `T` steps in `N` environments, where `action_noise` is `[T, N, ...]`.
+    env: Task, act: Act, noise: Array, running: Running, key: Array, gamma: Any, episodic: bool
+) -> tuple[Running, Trajectory, Episodes]:
+    """Act for `T` steps in `N` environments.
 
-    With `episodic`, only each environment's first episode counts, and it ends at step `T` at the
-    latest. Returns the new cursor, the trajectory, and the sums over the episodes that ended.
+    Args:
+        env: the task.
+        act: the policy.
+        noise: `[T, N, ...]`, which the policy turns into actions.
+        running: where the environments stand.
+        key: for the environment's randomness, all of which is drawn before the scan.
+        gamma: the discount of the reported `discounted_return`. Learning does not use it.
+        episodic: only each environment's first episode counts, and it ends by step `T`.
+
+    Returns:
+        Where the environments now stand, the trajectory, and sums over the episodes that ended.
     """
-    length, num_envs = action_noise.shape[:2]
+    length, num_envs = noise.shape[:2]
     draw_key, noise_key = jax.random.split(key)
 
-    def step(carry: tuple[Cursor, Episodes, Array], inputs: Any) -> tuple[Any, Any]:
-        cursor, ended, live = carry
-        draws, noise = inputs
-        seen = jax.vmap(env.observe)(cursor.env_state)
-        action, log_prob = act(seen, noise)
-        env_state, outcome = jax.vmap(env.advance)(draws, cursor.env_state, action)
-        time = cursor.time + 1
-        if episodic:
-            outcome = outcome._replace(truncated=outcome.truncated | (time == length))
-        done = outcome.terminated | outcome.truncated
+    def step(carry: tuple[Running, Episodes, Array], inputs: Any) -> tuple[Any, Trajectory]:
+        (now, ended, live), (draws, noise) = carry, inputs
+        obs, mask = jax.vmap(lambda state: (env.observe(state), env.action_mask(state)))(
+            now.env_state
+        )
+        memory, action, distribution = act(now.memory, obs, now.time == 0, mask, noise)
+        env_state, outcome = jax.vmap(env.advance)(draws, now.env_state, action, now.time)
+        time = now.time + 1
+        truncated = outcome.truncated | (time == length) if episodic else outcome.truncated
+        done = outcome.terminated | truncated
         so_far = Episodes(
-            cursor.episode_return + outcome.reward,
-            cursor.discounted_return + cursor.discount * outcome.reward,
+            now.episode_return + outcome.reward,
+            now.discounted_return + now.discount * outcome.reward,
             time,
         )
         ended = jax.tree.map(lambda total, x: total + jnp.where(done & live, x, 0), ended, so_far)
-        following = Cursor(
+        following = Running(
             env_state,
+            memory,
             time=jnp.where(done, 0, time),
-            discount=jnp.where(done, 1, cursor.discount * gamma),
+            discount=jnp.where(done, 1, now.discount * gamma),
             episode_return=jnp.where(done, 0, so_far.episode_return),
             discounted_return=jnp.where(done, 0, so_far.discounted_return),
         )
-        record = (seen, action, log_prob, outcome, live, cursor.time)
+        record = Trajectory(
+            obs=obs,
+            action=action,
+            reward=outcome.reward,
+            next_obs=outcome.obs,
+            terminated=outcome.terminated,
+            truncated=truncated,
+            final=done,
+            live=live,
+            time=now.time,
+            log_prob=distribution.log_prob(action),
+            distribution=distribution,
+            action_mask=mask,
+            state_id=env.state_id(now.env_state),
+            next_state_id=outcome.state_id,
+            observation_space=env.observation_space,
+            action_space=env.action_space,
+        )
         return (following, ended, live & ~done if episodic else live), record
 
     nothing_ended = Episodes(*jnp.zeros((3, num_envs), jnp.float32))
-    (cursor, ended, _), (seen, action, log_prob, outcome, live, time) = jax.lax.scan(
+    (running, ended, _), steps = jax.lax.scan(
         step,
-        (cursor, nothing_ended, jnp.ones(num_envs, bool)),
-        (env.draw(draw_key, (length, num_envs)), action_noise),
+        (running, nothing_ended, jnp.ones(num_envs, bool)),
+        (env.draw(draw_key, (length, num_envs)), noise),
     )
-    trajectory = Trajectory(
-        obs=seen.value,
-        action=action,
-        log_prob=log_prob,
-        reward=env.add_noise(noise_key, outcome.reward),
-        next_obs=outcome.successor.value,
-        terminated=outcome.terminated,
-        truncated=outcome.truncated,
-        final=outcome.terminated | (outcome.truncated & episodic),
-        live=live if episodic else jnp.ones_like(live),
-        time=time,
-        state_id=seen.state_id,
-        next_state_id=outcome.successor.state_id,
-        all_obs=env.all_observations,
-        observation_space=env.observation_space,
-        action_space=env.action_space,
-    )
-    return cursor, trajectory, ended
+    if not episodic:  # Every step counts, and only a termination ends the return.
+        steps = steps.replace(live=jnp.ones_like(steps.live), final=steps.terminated)
+    return running, steps.replace(reward=env.add_noise(noise_key, steps.reward)), ended
+
+
+def invalid_steps(trajectory: Trajectory) -> Array:
+    """How many steps had an index outside its space, or a mask that allowed no action."""
+    if trajectory.state_id is not None:  # Tables are checked when they are given.
+        return jnp.float32(0)
+    space = trajectory.observation_space
+    invalid = space.outside(trajectory.obs) | space.outside(trajectory.next_obs)
+    if trajectory.action_mask is not None:
+        invalid |= forbids_all(trajectory.action_space, trajectory.action_mask)
+    return jnp.sum(invalid, dtype=jnp.float32)

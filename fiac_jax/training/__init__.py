@@ -1,1 +1,1 @@
-"""Training many seeds and settings at once, and what comes of it."""
+"""Training many seeds and settings: grids, placement, the loop and checkpoints."""

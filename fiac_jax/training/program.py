@@ -10,19 +10,23 @@ import numpy as np
 import optax
 from jax import Array
 
-from fiac_envs.env import Env
-from fiac_envs.finite import FiniteMDP
-from fiac_jax.agents.agent import Agent
-from fiac_jax.agents.learner import Info, State, init, policy_by_state, update
+from fiac_envs.finite.mdp import FiniteMDP
+from fiac_envs.probes import CodeVersion
+from fiac_envs.task import Task
+from fiac_jax.algorithms.agent import Agent
+from fiac_jax.algorithms.model import policy_by_state
+from fiac_jax.algorithms.state import RunnerState, initial_state
+from fiac_jax.algorithms.update import update
+from fiac_jax.networks.network import has_memory
 from fiac_jax.training.placement import on_cpu
 
-# One call may pass several log points, so that a block stays in cache and the host waits less.
-MAX_STAGES = 32
 _CPU_OPTIONS = {
     "xla_cpu_prefer_vector_width": 512,
     "xla_cpu_copy_insertion_use_region_analysis": True,  # Fewer copies of the optimiser's state.
     "xla_disable_hlo_passes": "cpu-parallel-task-assigner",  # Each core has its own block already.
 }
+# On a larger MDP, the policy at every state costs too much to report at every log point.
+_ALWAYS_SOLVED = 20_000
 
 
 class Member(NamedTuple):
@@ -33,65 +37,71 @@ class Member(NamedTuple):
     seed: Array | np.ndarray  # [] uint32
 
 
+class Plan(NamedTuple):
+    """What one call does. It may pass several log points, so that a block stays in cache."""
+
+    env: Task
+    updates: Any  # [most log points]: how many to take before each
+    wants_policy: Any  # [most log points] bool
+    count: Any  # []: how many of those entries to use
+
+
 class Report(NamedTuple):
-    """For a log point. In a block, each leaf leads with `[members, stages]`."""
+    """For a log point. In a block, each leaf leads with `[members, most log points]`."""
 
-    tally: Array  # [2, len(Info)]: the sum of `Info` since the last log point, and its rounding
+    totals: Array  # [2, leaves of Info]: their sums since the last log point, and the rounding lost
     finite: Array  # [] bool: whether every parameter is
-    probs: Array | None  # [states, actions]: the policy, on a finite MDP
+    probs: Array | None  # [states, actions]: the policy, if its exact return can be found
 
 
-def empty_tally(members: int) -> np.ndarray:
-    return np.zeros((members, 2, len(Info._fields)), np.float32)
+def steps_between_solves(agent: Agent, env: Task) -> int | None:
+    """The fewest steps from one exact evaluation to the next, or None if there can be none."""
+    if not isinstance(env, FiniteMDP) or has_memory(agent.network):
+        return None
+    return 1 if env.num_states <= _ALWAYS_SOLVED else env.num_states // 4
 
 
-def begin(env: Env, member: Member) -> State:
-    return init(member.agent, _own_env(env, member), jax.random.key(member.seed))
+def begin(shared: tuple[Task, CodeVersion], member: Member) -> RunnerState:
+    key = jax.random.key(member.seed, impl="threefry2x32")
+    return initial_state(member.agent, _own_env(shared[0], member), key, shared[1])
 
 
 def advance(
-    shared: tuple[Env, Array, Array], member: Member, tally: Array, state: State
-) -> tuple[State, Report]:
-    """The one training loop, for one member.
+    plan: Plan, member: Member, totals: Array, state: RunnerState
+) -> tuple[RunnerState, Report]:
+    """The one training loop, for one member. The first report's sums go on from `totals`."""
+    agent, env = member.agent, _own_env(plan.env, member)
 
-    `shared` is the environment, the updates in each of `[MAX_STAGES]` stages, and how many stages
-    to run. Each stage gets a report. The first goes on from `tally`, the others from zero.
-    """
-    (env, updates, stages), agent = shared, member.agent
-    env = _own_env(env, member)
-
-    def one_update(_: Array, carry: tuple[State, Array]) -> tuple[State, Array]:
+    def one_update(_: Array, carry: tuple[RunnerState, Array]) -> tuple[RunnerState, Array]:
         state, (total, lost) = carry
         state, info = update(agent, env, state)
         # Kahan's sum, because float32 stops counting at 2²⁴.
-        addend = jnp.stack(info) + lost
+        addend = jnp.stack(jax.tree.leaves(info)) + lost
         return state, jnp.stack([total + addend, addend - ((total + addend) - total)])
 
-    def report(state: State, tally: Array) -> Report:
-        probs = None
-        if isinstance(env, FiniteMDP):
-            probs = jnp.exp(policy_by_state(agent.network, env, state.model).log_probs)
-        return Report(tally, jnp.isfinite(optax.tree.sum(state.model.params)), probs)
+    def to_log_point(i: Array, carry: tuple[RunnerState, Report]) -> tuple[RunnerState, Report]:
+        start = (carry[0], jnp.where(i == 0, totals, 0))
+        state, sums = jax.lax.fori_loop(0, plan.updates[i], one_update, start)
+        is_finite = jnp.isfinite(optax.tree.sum(state.model.params))
+        report = Report(sums, is_finite, _probs(agent, env, state, plan.wants_policy[i]))
+        return state, jax.tree.map(lambda rows, x: rows.at[i].set(x), carry[1], report)
 
-    def one_stage(i: Array, carry: tuple[State, Report]) -> tuple[State, Report]:
-        start = (carry[0], jnp.where(i == 0, tally, 0))
-        state, total = jax.lax.fori_loop(0, updates[i], one_update, start)
-        return state, jax.tree.map(
-            lambda rows, x: rows.at[i].set(x), carry[1], report(state, total)
-        )
-
-    shapes = jax.eval_shape(report, state, tally)
-    blank = jax.tree.map(lambda leaf: jnp.zeros((MAX_STAGES, *leaf.shape), leaf.dtype), shapes)
-    return jax.lax.fori_loop(0, stages, one_stage, (state, blank))
+    blank = blank_report(agent, env, totals.shape[-1])
+    rows = jax.tree.map(lambda x: jnp.zeros((len(plan.updates), *x.shape), x.dtype), blank)
+    return jax.lax.fori_loop(0, plan.count, to_log_point, (state, rows))
 
 
-def plan(env: Env, updates: list[int]) -> tuple[Env, np.ndarray, np.int32]:
-    """The `shared` argument of `advance`."""
-    return (
-        env,
-        np.array(updates + [0] * (MAX_STAGES - len(updates)), np.int32),
-        np.int32(len(updates)),
+def blank_report(agent: Agent, env: Any, sums: int) -> Any:
+    """The shapes of one report."""
+    probs = steps_between_solves(agent, env) and jax.ShapeDtypeStruct(
+        (env.num_states, env.num_actions), np.float32
     )
+    shapes: Any = (
+        jax.ShapeDtypeStruct((2, sums), np.float32),
+        jax.ShapeDtypeStruct((), bool),
+        probs,
+    )
+    return Report(*shapes)
 
 
 @functools.cache
@@ -106,7 +116,17 @@ def over_block(function: Callable[..., Any], donate: tuple[int, ...] = ()) -> An
     )
 
 
-def _own_env(env: Env, member: Member) -> Env:
+def _probs(agent: Agent, env: Any, state: RunnerState, is_wanted: Array) -> Array | None:
+    def probs() -> Array:
+        return policy_by_state(agent.network, env, state.model).probs
+
+    gap = steps_between_solves(agent, env)
+    if gap is None:
+        return None
+    return probs() if gap == 1 else jax.lax.cond(is_wanted, probs, lambda: jnp.zeros_like(probs()))
+
+
+def _own_env(env: Task, member: Member) -> Task:
     leaves, structure = jax.tree.flatten(env)
     own = [member.env_leaves.get(i, leaf) for i, leaf in enumerate(leaves)]
     return jax.tree.unflatten(structure, own)

@@ -2,6 +2,7 @@ import numpy as np
 import rlax
 
 from fiac_jax.core.returns import lambda_returns, targets
+from fiac_jax.critics.state import next_values
 from tests.helpers import assert_close, every_pattern
 
 
@@ -33,11 +34,11 @@ def test_targets_match_a_plain_loop_for_every_pattern_of_flags():
     assert_close(targets(trajectory, np.float32(next_t), gamma, lam), expected)
 
 
-def test_shifted_values_equal_a_second_pass_wherever_the_task_goes_on():
+def test_next_values_equal_a_second_pass_wherever_the_task_goes_on():
     trajectory = every_pattern()
     following = np.roll(trajectory.obs, -1, axis=0)
     next_obs = np.where(trajectory.stops, trajectory.next_obs, following)
     trajectory = trajectory.replace(next_obs=trajectory.obs.at[:].set(next_obs))
-    found = trajectory.shifted(trajectory.obs**2.0, lambda obs: obs**2.0)
+    found = next_values(lambda x: x**2.0, trajectory, trajectory.next_obs, trajectory.obs**2.0)
     goes_on = ~np.array(trajectory.terminated)
     assert_close(found[goes_on], next_obs[goes_on] ** 2.0)

@@ -1,10 +1,11 @@
+import gymnasium
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 import fiac_jax as fj
-from fiac_envs import exact
+from fiac_envs.finite import chains, exact
 from tests.helpers import endless, random_mdp
 
 mdps = st.builds(random_mdp, st.integers(0, 10_000), st.integers(2, 7), st.integers(1, 3))
@@ -89,3 +90,48 @@ def test_no_policy_beats_the_optimal_one(tables, gamma, seed):
 def test_bad_input(env, probs, gamma, message):
     with pytest.raises(fj.InputError, match=message):
         fj.evaluate_exact(fj.make_env(env), probs, gamma)
+
+
+def test_masks_reach_the_exact_solver():
+    env, taxi = fj.make_env("Taxi-v4", action_mask=True), gymnasium.make("Taxi-v4").unwrapped
+    np.testing.assert_array_equal(env.mask, [taxi.action_mask(state) for state in range(500)])
+    assert exact.optimal_return(env, 0.99) == pytest.approx(6.327464)
+    assert -200 < fj.evaluate_exact(env, exact.uniform_policy(env)).discounted_return < 0
+    with pytest.raises(fj.InputError, match="masks it"):
+        fj.evaluate_exact(env, np.full((500, 6), 1 / 6))
+    bandit = fj.FiniteMDP(np.ones((1, 3, 1)), [[1, 9, 2]], action_mask=[[True, False, True]])
+    assert exact.optimal_return(bandit, 0.5) == pytest.approx(4)
+
+
+def test_a_limit_that_is_part_of_the_task_is_the_horizon():
+    # Staying pays 1 a step, and leaving pays 3 once: with time to watch, stay and then leave.
+    table = [[[(1.0, 0, 1.0, False)], [(1.0, 0, 3.0, True)]]]
+    env = fj.make_env(fj.FiniteMDP.from_outcomes(table), time_limit=4, ends_at_limit=True)
+    assert fj.evaluate_exact(env, [[1, 0]], 1).discounted_return == pytest.approx(4)
+    assert exact.optimal_return(env, 1) == pytest.approx(6)
+
+
+@pytest.mark.parametrize("ends", [0.0, 0.01])
+def test_a_large_tangled_mdp_is_solved_without_factorising(ends, monkeypatch):
+    rng, shape = np.random.default_rng(0), (3000, 4, 3)
+    columns = (
+        rng.dirichlet(np.ones(3), shape[:2]),
+        rng.integers(3000, size=shape),
+        rng.normal(size=shape),
+        rng.uniform(size=shape) < ends,
+    )
+    mdp = fj.FiniteMDP.from_outcomes(np.stack(columns, axis=-1).tolist())
+    probs, values, (prob, successor, reward, terminated) = (
+        random_policy(mdp),
+        np.zeros(3000),
+        columns,
+    )
+    for _ in range(600):
+        values = (probs[..., None] * prob * (reward + 0.95 * ~terminated * values[successor])).sum(
+            (1, 2)
+        )
+    monkeypatch.setattr(chains, "splu", None)
+    found = fj.evaluate_exact(mdp, probs, 0.95)
+    np.testing.assert_allclose(found.values, values, atol=1e-8)
+    assert found.unfinished == pytest.approx(0 if ends else 1, abs=1e-8)
+    assert exact.optimal_return(mdp, 0.95) > found.discounted_return

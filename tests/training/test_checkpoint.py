@@ -1,20 +1,23 @@
+import errno
 import os
 import random
-import shutil
 import signal
 import threading
 import time
+from unittest import mock
 
 import jax
 import numpy as np
 import optax
 import pytest
 import xarray as xr
+from orbax.checkpoint import v1 as ocp
 
 import fiac_jax as fj
-from fiac_jax.training import checkpoint, saves, storage
-from tests.agents.plain import reward_to_go
-from tests.helpers import ROOT, Counter, assert_close, run_python, start_python, tiny, train
+from fiac_jax.results import storage
+from fiac_jax.training import checkpoints, loading
+from tests.helpers import Counter, assert_close, run_python, start_python, tiny, train
+from tests.plain import reward_to_go
 
 GRID = {"learning_rate": [0.1, 0.3]}
 JOB = {"agent": fj.one_step_ac(), "env": "HazardGrid", "steps": 400, "seeds": 3, "grid": GRID}
@@ -22,7 +25,7 @@ JOB = {"agent": fj.one_step_ac(), "env": "HazardGrid", "steps": 400, "seeds": 3,
 
 def assert_same(run, other):
     xr.testing.assert_identical(run.metrics, other.metrics)
-    jax.tree.map(np.testing.assert_array_equal, run._models, other._models)
+    jax.tree.map(np.testing.assert_array_equal, *(jax.tree.leaves(x._models) for x in (run, other)))
 
 
 def at_step(step, act):
@@ -49,7 +52,7 @@ def test_the_same_call_resumes_without_compiling(folder, compilations):
     assert [int(x["step"]) for x in seen] == [300, 400] and not compilations
     assert_same(train(**JOB, checkpoint=folder, callback=lambda _: fail()), whole)
     assert_same(fj.load_run(folder), whole)
-    assert len(saves.complete_saves(folder)) == 2
+    assert len(loading.complete_saves(folder)) == 2
 
 
 def test_more_steps_extend_at_the_saved_interval(folder):
@@ -68,7 +71,7 @@ def test_any_other_change_is_refused_by_name(folder):
     saved = train(**job, checkpoint=folder)
     for change, message in [
         ({"agent": scheduled(400).replace(gamma=0.5)}, "gamma was 0.9 and is now 0.5"),
-        ({"agent": scheduled(800)}, "transition_steps was 400 and is now 800"),
+        ({"agent": scheduled(800)}, "schedule gives other factors"),
         ({"agent": fj.a2c(), "steps": 1000}, "agent was one_step_ac and is now a2c"),
         ({"env": fj.make_env("HazardGrid", reward_noise=1)}, "reward_noise"),
         ({"env": "FrozenLake-v1"}, "was HazardGrid"),
@@ -96,18 +99,18 @@ def test_a_signal_saves_and_stops_between_log_points(folder, number, stop):
     threading.Thread(target=send_once_listening, daemon=True).start()
     with pytest.raises(stop):
         train(**job, checkpoint=folder)
-    assert 0 < saves.read_newest(folder)[0].settings["done"] < 10**10
+    assert 0 < loading.read_newest(folder)[0].settings["done"] < 10**10
     assert signal.getsignal(number) == handler
 
 
 def test_a_stop_between_log_points_loses_nothing(folder, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(
-            checkpoint.Checkpoints, "__init__", signalled(checkpoint.Checkpoints.__init__)
+            checkpoints.Checkpoints, "__init__", signalled(checkpoints.Checkpoints.__init__)
         )
         with pytest.raises(SystemExit):
             train(**JOB, checkpoint=folder)
-    assert saves.read_newest(folder)[0].settings["done"] == 1
+    assert loading.read_newest(folder)[0].settings["done"] == 1
     assert_same(train(**JOB, checkpoint=folder), train(**JOB))
 
 
@@ -127,7 +130,7 @@ def test_a_second_job_on_a_busy_folder_is_refused(folder):
 @pytest.mark.parametrize("damage", ["data", "settings", "missing"])
 def test_a_damaged_newest_save_falls_back_and_says_so(folder, damage):
     whole = train(**JOB, checkpoint=folder)
-    newest = saves.complete_saves(folder)[0]
+    newest = loading.complete_saves(folder)[0]
     header = newest / "_CHECKPOINT_METADATA"
     if damage == "settings":
         header.write_text(header.read_text().replace('"done": 400', '"done": 401'))
@@ -146,7 +149,7 @@ def test_an_unwritable_folder_is_found_before_training(tmp_path):
 
 def test_a_full_disk_gives_a_clear_error_and_loses_no_save(folder):
     code = """
-        import resource, signal, sys, fiac_jax as fj
+        import logging, resource, signal, sys, fiac_jax as fj
         job = (fj.one_step_ac(), fj.make_env("HazardGrid"))
         fj.train(*job, 400, 50, checkpoint=sys.argv[1], progress=False)
         signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
@@ -154,10 +157,11 @@ def test_a_full_disk_gives_a_clear_error_and_loses_no_save(folder):
         try:
             fj.train(*job, 800, 50, checkpoint=sys.argv[1], progress=False)
         except OSError as error:
-            print(error)
+            print(error, logging.root.handlers)
     """
-    assert "could not save" in run_python(code, folder)
-    assert fj.load_run(folder).metrics["step"][-1] == 400 and not saves.unfinished_saves(folder)
+    stdout, stderr = start_python(code, folder).communicate()
+    assert "could not save" in stdout and stdout.endswith("File too large []\n") and not stderr
+    assert fj.load_run(folder).metrics["step"][-1] == 400 and not loading.unfinished_saves(folder)
 
 
 def test_a_users_parts_are_passed_again_and_checked_by_shape(folder):
@@ -179,19 +183,6 @@ def test_a_users_parts_are_passed_again_and_checked_by_shape(folder):
         fj.load_run(folder, **own | {"network": Torso((5,))})
 
 
-def test_a_changed_environment_or_function_of_ones_own_is_refused(folder):
-    def job(goal, schedule):
-        env = Counter()
-        env.goal = goal
-        return tiny(fj.a2c, schedule=schedule), fj.make_env(env), 64
-
-    train(*job(3, lambda steps: 1.0 * (steps < 100)), checkpoint=folder)
-    with pytest.raises(fj.InputError, match="goal was 3 and is now 5"):
-        train(*job(5, lambda steps: 1.0 * (steps < 100)), checkpoint=folder)
-    with pytest.raises(fj.InputError, match=r"schedule\.constants"):
-        train(*job(3, lambda steps: 1.0 * (steps < 200)), checkpoint=folder)
-
-
 def test_a_default_horizon_is_still_the_time_limit_after_loading(folder):
     train(fj.one_step_ac(), "HazardGrid", 96, grid={"episodic": [False, True]}, checkpoint=folder)
     agent, env, _ = fj.load_run(folder).member(0, episodic=True)
@@ -201,32 +192,49 @@ def test_a_default_horizon_is_still_the_time_limit_after_loading(folder):
 def test_a_newer_format_is_refused(folder, monkeypatch):
     train(**JOB, checkpoint=folder)
     monkeypatch.setattr(storage, "FORMAT_VERSION", 0)
-    with pytest.raises(fj.InputError, match="has format 1"):
+    with pytest.raises(fj.InputError, match="has format 2"):
         fj.load_run(folder)
 
 
-def test_saves_in_format_1_still_open():
-    fixtures = ROOT / "tests" / "fixtures" / "format_1"
-    run, policy = fj.load_run(fixtures / "run"), fj.load_policy(fixtures / "policy")
-    probs = run.policy(1, lam=0.5).probs(run.env.features)
-    np.testing.assert_allclose(policy.probs(run.env.features), probs)
-    logged = run.metrics["exact_return"].sel(seed=1, lam=0.5)[-1].item()
-    assert logged > 0.1 and fj.evaluate_exact(run.env, probs).discounted_return == pytest.approx(
-        logged, 1e-5
-    )
+def test_a_save_that_cannot_be_read_just_now_is_not_set_aside(folder, monkeypatch):
+    whole = train(**JOB, checkpoint=folder)
+    before = sorted(folder.iterdir())
+    for error in (
+        OSError(errno.ESTALE, "Stale file handle"),
+        ValueError(f"UNKNOWN: Error reading local file [os_error_code='{errno.ESTALE}']"),
+    ):
+        with monkeypatch.context() as patch:
+            patch.setattr(ocp, "load", mock.Mock(side_effect=error))
+            with pytest.raises(OSError, match=r"could not read .* Stale"):
+                train(**JOB, checkpoint=folder)
+    assert sorted(folder.iterdir()) == before
+    assert_same(fj.load_run(folder), whole)
 
 
-def test_a_run_in_format_1_still_resumes(folder):
-    saved = fj.load_run(shutil.copytree(ROOT / "tests" / "fixtures" / "format_1" / "run", folder))
-    run = train(saved.agent, saved.env, 640, saved.seeds, grid=saved.grid, checkpoint=folder)
-    xr.testing.assert_identical(run.metrics.sel(step=saved.metrics["step"]), saved.metrics)
-    assert (run.final() > saved.final()).all()
+def test_a_signal_during_compilation_does_not_wait_for_it(folder, monkeypatch):
+    released, compiled = threading.Event(), []
+
+    def compile_slowly(lowered):
+        if not compiled:
+            compiled.append(False)
+            time.sleep(2)  # Tracing ends meanwhile.
+            os.kill(os.getpid(), signal.SIGINT)
+        compiled.append(not released.wait(60))
+
+    monkeypatch.setattr(jax.stages.Lowered, "compile", compile_slowly)
+    earlier = signal.signal(signal.SIGINT, signal.default_int_handler)
+    with pytest.raises(KeyboardInterrupt):
+        train(**JOB, checkpoint=folder)
+    signal.signal(signal.SIGINT, earlier)
+    released.set()
+    assert not any(compiled)
 
 
 SWEEP = """
     import sys, fiac_jax as fj
-    from fiac_jax.training import checkpoint, storage
-    checkpoint._SPACING = 1  # Half of the time goes on saving, so that kills land there too.
+    from fiac_jax.results import storage
+    from fiac_jax.training import checkpoints
+    checkpoints._SPACING = 1  # Half of the time goes on saving, so that kills land there too.
     write = storage.write
     storage.write = lambda *arguments: (print("saving", flush=True), write(*arguments))
     agent = fj.ppo(network=fj.MLP((8,)), rollout=8, normalize_obs=True,
@@ -243,11 +251,11 @@ def test_a_sweep_killed_at_random_ends_bit_for_bit_the_same(tmp_path):
     for kill in range(4):
         with start_python(SWEEP, tmp_path / "killed", *job) as process:
             assert [process.stdout.readline() for _ in range(2)] == ["saving\n"] * 2
-            while kill % 2 == 0 and not saves.unfinished_saves(tmp_path / "killed"):
+            while kill % 2 == 0 and not loading.unfinished_saves(tmp_path / "killed"):
                 time.sleep(0.001)
             time.sleep(rng.uniform(0, 0.3 if kill % 2 else 0.005))
             process.kill()
-        mid_save += bool(saves.unfinished_saves(tmp_path / "killed"))
+        mid_save += bool(loading.unfinished_saves(tmp_path / "killed"))
     run_python(SWEEP, tmp_path / "killed", *job)
     assert mid_save
     assert_same(fj.load_run(tmp_path / "killed"), fj.load_run(tmp_path / "whole"))

@@ -15,9 +15,12 @@ FIVE_SEEDS = """
             cluster_detection_method="deactivate",
         )
     agent = fj.fiac(network=fj.MLP((8,)), rollout=8, window=3)
+    callback = id if jax.process_index() == 0 else None
     for steps in (128, 256):
         run = fj.train(agent, fj.make_env("HazardGrid", reward_noise=1), steps, 5,
-                       checkpoint=sys.argv[1], log_points=2, progress=False)
+                       checkpoint=sys.argv[1], log_points=8, progress=False, callback=callback)
+    if jax.process_index() == 0:  # The other process does not join in.
+        assert fj.load_run(sys.argv[1]).metrics.identical(run.metrics)
     print("result", jax.device_count(), run.metrics["critic_loss"].values.tobytes().hex())
 """
 

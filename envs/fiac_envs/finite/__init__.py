@@ -1,0 +1,1 @@
+"""Finite MDPs: their tables, the built-in ones, and exact dynamic programming."""

@@ -1,1 +1,0 @@
-"""Agents: their parts, their update, and the presets that put the parts together."""

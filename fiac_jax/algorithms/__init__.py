@@ -1,0 +1,1 @@
+"""The agent, its losses, its update, and the presets."""

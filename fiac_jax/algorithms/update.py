@@ -1,0 +1,201 @@
+"""One update of one seed: collect a rollout, then learn from it."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from fiac_envs.checks import InputError
+from fiac_envs.task import Task
+from fiac_jax.algorithms.agent import Agent, MinibatchAgent
+from fiac_jax.algorithms.losses import Metrics, averaged
+from fiac_jax.algorithms.minibatches import minibatches
+from fiac_jax.algorithms.model import ActorCritic, Model, acting
+from fiac_jax.algorithms.optimizers import descend
+from fiac_jax.algorithms.state import RunnerState
+from fiac_jax.core.arrays import Memory, Params
+from fiac_jax.core.rollout import Episodes, invalid_steps, rollout, start
+from fiac_jax.core.trajectory import Batch, Trajectory
+from fiac_jax.critics.critic import Prediction
+from fiac_jax.networks.distributions import Distribution, action_noise
+from fiac_jax.networks.network import Actor, bind, has_memory
+
+
+class Info(NamedTuple):
+    """Float32 scalars about one update. They add up across updates."""
+
+    episodes: Array  # how many ended
+    episode_return: Array  # summed over those episodes, free of reward noise
+    discounted_return: Array  # likewise
+    episode_length: Array  # likewise
+    live_steps: Array  # how many steps were learned from
+    critic_loss: Array  # summed over the live steps
+    entropy: Array  # likewise
+    grad_norm: Array  # the actor's, before clipping
+    invalid_steps: Array  # how many had an index outside its space, or no action allowed
+    metrics: Metrics  # what the losses logged, each a mean over this update
+
+
+class Measures(NamedTuple):
+    """Means over a batch."""
+
+    critic_loss: Array
+    entropy: Array
+    metrics: Metrics
+
+
+@jax.jit
+def update(agent: Agent, env: Task, state: RunnerState) -> tuple[RunnerState, Info]:
+    """Collect one rollout and learn from it. Use it under `jit`, `vmap` and `scan` as you like.
+
+    Args:
+        agent, env: as given to `init`, though their numbers may differ.
+        state: from `init` or an earlier update.
+
+    Returns:
+        The new state, and sums that describe this update.
+    """
+    with state.model.version.active():
+        return learn(agent, *collect(agent, env, state))
+
+
+def collect(
+    agent: Agent, env: Task, state: RunnerState
+) -> tuple[RunnerState, Trajectory, Episodes]:
+    """Run the current policy for one rollout."""
+    key, start_key, action_key, env_key = state.keys(4)
+    running = state.running
+    if agent.episodic:
+        running = start(env, start_key, agent.num_envs, running.memory)
+    running, trajectory, ended = rollout(
+        env,
+        acting(agent.network, env.action_space, state.model, agent.batch_in(env)),
+        action_noise(action_key, env.action_space, (agent.rollout_in(env), agent.num_envs)),
+        running,
+        env_key,
+        jnp.float32(agent.reported_gamma),
+        agent.episodic,
+    )
+    return state.replace(running=running, key=jax.random.key_data(key)), trajectory, ended
+
+
+def learn(
+    agent: Agent, state: RunnerState, raw: Trajectory, ended: Episodes
+) -> tuple[RunnerState, Info]:
+    """Update the networks from one rollout, and then the statistics that stood still during it."""
+    agent, model, size = as_float32(agent), state.model, raw.reward.size
+    optimize = _epochs if isinstance(agent, MinibatchAgent) else _one_step
+    params, opt_state, critic_memory, measures, grad_norm = optimize(
+        agent, state, preprocessed(agent, model, raw)
+    )
+    state = state.counted(size).replace(
+        model=model.replace(
+            params=params._replace(critic=agent.critic.refresh(params.critic)),
+            normalizer=model.normalizer.updated(raw),
+            reward_stats=agent.reward_model and agent.reward_model.updated(model.reward_stats, raw),
+        ),
+        opt_state=opt_state,
+        memory=ActorCritic(state.running.memory, critic_memory),
+    )
+    return state, Info(
+        episodes=((raw.terminated | raw.truncated) & raw.live).sum(dtype=jnp.float32),
+        **{name: total.sum() for name, total in ended._asdict().items()},
+        live_steps=raw.live.sum(dtype=jnp.float32),
+        critic_loss=size * measures.critic_loss,
+        entropy=size * measures.entropy,
+        grad_norm=grad_norm,
+        invalid_steps=invalid_steps(raw),
+        metrics=measures.metrics,
+    )
+
+
+def preprocessed(agent: Agent, model: Model, raw: Trajectory) -> Trajectory:
+    """A rollout as the networks get it: normalised, and with the reward model's mean rewards."""
+    normalize, reward_model = model.normalizer, agent.reward_model
+    return raw.replace(
+        obs=normalize(raw.obs),
+        next_obs=normalize(raw.next_obs),
+        observation_space=normalize.space,
+        reward=raw.reward
+        if reward_model is None
+        else reward_model.predict(model.reward_stats, raw),
+    )
+
+
+def with_advantages(agent: Agent, prediction: Prediction, trajectory: Trajectory) -> Batch:
+    """Add the critic's targets and the actor's advantages, both constant in every gradient."""
+    prediction = jax.lax.stop_gradient(prediction)
+    returns, advantage, baseline = agent.critic.assess(
+        prediction, trajectory, agent.gamma, agent.lam
+    )
+    if agent.baseline and baseline is not None:
+        advantage -= baseline
+    if agent.discount_weighting:
+        advantage *= agent.gamma ** trajectory.time.astype(jnp.float32)
+    advantage, weight = jnp.where(trajectory.live, advantage, 0), jnp.float32(trajectory.live)
+    return Batch(**vars(trajectory), returns=returns, advantage=advantage, weight=weight)
+
+
+def policy_on(agent: Agent, params: Params, steps: Trajectory, memory: Memory) -> Distribution:
+    """The actor's distribution at each of `steps`."""
+    actor = Actor(agent.network, steps.observation_space, steps.action_space)
+    _, policy = bind(actor, params, steps.reward.size)(memory, steps.obs, steps.first)
+    return policy.masked(steps.action_mask)
+
+
+def gradients(
+    agent: Agent, params: ActorCritic, steps: Trajectory | Batch, memory: ActorCritic
+) -> tuple[ActorCritic, tuple[Memory, Measures]]:
+    """The gradients of both losses, from one pass and from the same parameters.
+
+    A `Batch` brings its advantages. For a `Trajectory`, the critic's pass gives those too.
+    """
+
+    def total_loss(params: ActorCritic) -> tuple[Array, tuple[Memory, Measures]]:
+        prediction = agent.critic.predict(params.critic, agent.network, steps, memory.critic)
+        batch = steps if isinstance(steps, Batch) else with_advantages(agent, prediction, steps)
+        policy = policy_on(agent, params.actor, batch, memory.actor)
+        critic_loss, of_critic = averaged(
+            "the critic's loss", agent.critic.loss(prediction, batch.returns), batch
+        )
+        actor_loss, of_actor = averaged("actor_loss", agent.actor_loss(policy, batch), batch)
+        for name in of_critic.keys() & of_actor.keys():
+            raise InputError(f"the critic and the actor loss both log {name}: rename one")
+        measures = Measures(critic_loss, batch.mean(policy.entropy), of_critic | of_actor)
+        loss = critic_loss + actor_loss - agent.entropy * measures.entropy
+        return loss, (prediction.memory, measures)
+
+    return jax.grad(total_loss, has_aux=True)(params)
+
+
+def as_float32(agent: Agent) -> Agent:
+    return jax.tree.map(jnp.float32, agent)
+
+
+def _one_step(agent: Agent, state: RunnerState, trajectory: Trajectory) -> Any:
+    params = state.model.params
+    grads, (critic_memory, measures) = gradients(agent, params, trajectory, state.memory)
+    params, opt_state, norm = descend(agent, params, state.opt_state, grads, state.steps)
+    return params, opt_state, critic_memory, measures, norm
+
+
+def _epochs(agent: Any, state: RunnerState, trajectory: Trajectory) -> Any:
+    params, memory = state.model.params, state.memory
+    prediction = agent.critic.predict(params.critic, agent.network, trajectory, memory.critic)
+    order, minibatch = minibatches(
+        state.keys(5)[-1],  # The next `collect` takes the first four.
+        with_advantages(agent, prediction, trajectory),
+        memory,
+        agent.epochs,
+        agent.minibatches,
+        in_sequences=has_memory(agent.network) or agent.critic.needs_sequences,
+    )
+
+    def step(carry: tuple[ActorCritic, ActorCritic], indices: Array) -> tuple[Any, Any]:
+        grads, (_, measures) = gradients(agent, carry[0], *minibatch(indices))
+        params, opt_state, norm = descend(agent, *carry, grads, state.steps)
+        return (params, opt_state), (measures, norm)
+
+    (params, opt_state), measured = jax.lax.scan(step, (params, state.opt_state), order)
+    return params, opt_state, prediction.memory, *jax.tree.map(jnp.mean, measured)

@@ -1,1 +1,0 @@
-"""Audits, the lesson, and figures."""

@@ -1,0 +1,1 @@
+"""Checking a critic and its policy gradient against dynamic programming."""

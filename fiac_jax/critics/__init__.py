@@ -1,0 +1,1 @@
+"""V, F, the features of the future, and the reward model."""

@@ -1,0 +1,139 @@
+"""The future-informed critic F(s, a, z), where z is a feature of what happened after step t."""
+
+from collections.abc import Callable
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from fiac_envs import checks
+from fiac_envs.checks import InputError
+from fiac_jax.core.arrays import Memory, Params, over_steps, take
+from fiac_jax.core.returns import targets
+from fiac_jax.core.settings import instance, internal, optional, setting
+from fiac_jax.core.trajectory import Trajectory
+from fiac_jax.critics.critic import Assessment, Critic, Prediction
+from fiac_jax.critics.features import Feature
+from fiac_jax.critics.state import StateCritic
+from fiac_jax.networks.encoders import as_vector, encoder_of, reads_frames
+from fiac_jax.networks.network import has_memory, head, unroll
+from fiac_jax.networks.products import dense
+from fiac_jax.networks.torsos import MLP, Table, as_rows
+from fiac_jax.networks.window import Window, WindowEncoder
+
+
+class FutureCritic(Critic):
+    """F(s, a, z), learned by SARSA(λ). With no feature it is Q(s, a).
+
+    A separate V(s), regressed on the same targets, is the baseline, and the bootstrap where
+    collection stops. It never sees z, which would bias the gradient. With memory, s stands for
+    the history of observations.
+    """
+
+    feature: Feature = setting(
+        Window(states=20, actions=20),
+        optional(instance((Window, Callable), "a Window, a FinalReward() or a function")),
+        "What F sees of the future. `window=K` is short for `Window(states=K, actions=K)`.",
+        static=True,
+    )
+    embed: int = setting(
+        8, checks.integer, "The width of F's embeddings, and of each step of a window.", static=True
+    )
+    has_value: bool = internal(True)
+
+    @property
+    def td_safe(self) -> bool:
+        return self.feature is None or getattr(self.feature, "td_safe", False)
+
+    @property
+    def needs_sequences(self) -> bool:
+        return self.feature is not None
+
+    def for_agent(self, baseline: bool, episodic: bool) -> Critic:
+        # The paper's algorithm has no V: it subtracts no baseline, and never bootstraps at a stop.
+        return self.replace(has_value=baseline or not episodic)
+
+    def init(self, key: Array, network: nn.Module, trajectory: Trajectory) -> Params:
+        if isinstance(network, Table):
+            raise InputError("a Table holds V(s) only: give this critic a network such as MLP()")
+        future_key, value_key = jax.random.split(key)
+        params = {"future": self._f(network).init(future_key, None, trajectory)}
+        if self.has_value:
+            params["value"] = StateCritic().init(value_key, network, trajectory)
+        return params
+
+    def predict(
+        self, params: Params, network: nn.Module, trajectory: Trajectory, memory: Memory = None
+    ) -> Prediction:
+        f_memory, v_memory = memory or (None, None)
+        f_memory, f = self._f(network).apply(params["future"], f_memory, trajectory)
+        v = Prediction(None, None)
+        if "value" in params:
+            v = StateCritic().predict(params["value"], network, trajectory, v_memory)
+        return v._replace(
+            action_value=f, memory=(f_memory, v.memory) if has_memory(network) else None
+        )
+
+    def assess(
+        self, prediction: Prediction, trajectory: Trajectory, gamma: Any, lam: Any
+    ) -> Assessment:
+        f = jnp.asarray(prediction.action_value)
+        next_v = 0.0 if prediction.next_value is None else prediction.next_value
+        # SARSA bootstraps on the next step's F. Where there is no next step, V(s′) stands in.
+        next_t = jnp.where(trajectory.stops, next_v, jnp.roll(f, -1, axis=0))
+        return Assessment(targets(trajectory, next_t, gamma, lam), q=f, baseline=prediction.value)
+
+    def _f(self, network: nn.Module) -> Any:
+        return FutureNetwork(network, self.feature, self.embed)
+
+
+class FutureNetwork(nn.Module):
+    """F at every step, `[T, N]`: a network on the encodings of s, a and z, side by side.
+
+    That network is the torso itself if it can read any vector. A torso for images, or one with
+    memory, gives the encoding of s instead, and a default `MLP` reads the three.
+    """
+
+    torso: nn.Module
+    feature: Feature
+    embed: int
+
+    @nn.compact
+    def __call__(self, memory: Memory, trajectory: Trajectory) -> tuple[Memory, Array]:
+        space, steps = trajectory.observation_space, trajectory.reward.shape
+        sees_frames = reads_frames(self.torso, space)
+        if sees_frames:
+            frames = unroll(
+                encoder_of(self.torso), space, None, trajectory.next_obs, trajectory.first
+            )
+            next_state = over_steps(
+                lambda x: dense(self.embed, name="frames")(as_rows(x)), frames[1]
+            )
+        else:
+            both = jax.tree.map(lambda *x: jnp.stack(x), trajectory.obs, trajectory.next_obs)
+            state, next_state = as_vector(space, both, self.embed, "states")
+        memories, joins = None, self.torso
+        if sees_frames or has_memory(self.torso):
+            memories, state = unroll(self.torso, space, memory, trajectory.obs, trajectory.first)
+            joins = MLP(name="joined")
+        taken = trajectory.action_space.clip(trajectory.action)
+        action = as_vector(trajectory.action_space, taken, self.embed, "actions")
+
+        columns = [state, action]
+        if isinstance(self.feature, Window):
+            columns += WindowEncoder(self.feature, self.embed, name="window")(
+                trajectory, next_state, action
+            )
+        elif self.feature is not None:
+            columns.append(_checked(self.feature(trajectory), steps))
+        joined = jnp.concatenate([x.reshape(trajectory.reward.size, -1) for x in columns], axis=-1)
+        return take(memories, -1), head(joins(joined), 1).reshape(steps)
+
+
+def _checked(z: Array, steps: tuple[int, ...]) -> Array:
+    if getattr(z, "shape", ())[:2] != steps:
+        found = getattr(z, "shape", type(z).__name__)
+        raise InputError(f"a feature must return one array [T, N, ...] = {[*steps]}, not {found}")
+    return jnp.float32(z)

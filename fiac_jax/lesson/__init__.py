@@ -1,0 +1,1 @@
+"""The one-step actor-critic on the hazard grid, laid open."""

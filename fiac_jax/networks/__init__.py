@@ -1,0 +1,1 @@
+"""Torsos, encoders, action distributions and normalisers."""

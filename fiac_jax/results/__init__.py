@@ -1,0 +1,1 @@
+"""Runs and policies, their saved form, statistics and plots."""

@@ -1,0 +1,82 @@
+"""The metrics of a run: what each is, and the log that labels them."""
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+if TYPE_CHECKING:
+    import xarray as xr
+
+DESCRIPTIONS = {
+    "exact_return": "Exact discounted return",
+    "episode_return": "Episode return",
+    "discounted_return": "Discounted episode return",
+    "episode_length": "Episode length (steps)",
+    "episodes": "Episodes that ended",
+    "critic_loss": "Critic loss",
+    "entropy": "Policy entropy (nats)",
+    "grad_norm": "Norm of the actor's gradient",
+    "diverged": "Diverged",
+    "live_steps": "Live steps per seed",
+}
+LOWER_IS_BETTER = ("critic_loss", "grad_norm", "diverged")
+DISCOUNTED = ("exact_return", "discounted_return")
+OF_EPISODES = ("episode_return", "discounted_return", "episode_length")
+_COUNTS = ("diverged", "live_steps", "episodes")
+
+
+class Log:
+    """The metrics of every seed at every point of a grid, at each log point so far."""
+
+    def __init__(self) -> None:
+        self.marks: list[int] = []  # the budget spent at each log point
+        self.rows: dict[str, list[np.ndarray]] = {}  # each [*grid, seed]
+
+    def append(self, mark: int, row: dict[str, np.ndarray]) -> None:
+        if self.marks:
+            row["diverged"] |= self.rows["diverged"][-1]
+            row["live_steps"] += self.rows["live_steps"][-1]
+        for name, values in row.items():
+            if name not in _COUNTS:
+                # An infinity ranks last and, unlike NaN, is not skipped by a later mean.
+                values[row["diverged"]] = np.inf if name in LOWER_IS_BETTER else -np.inf
+            if name not in self.rows:  # An older release may not have logged it.
+                self.rows[name] = [np.full(values.shape, np.nan)] * len(self.marks)
+            self.rows[name].append(values)
+        self.marks.append(mark)
+
+    def dataset(
+        self, axes: dict[str, Any], batches: set[int], gamma: float | None, start: int = 0
+    ) -> "xr.Dataset":
+        """The log points from `start` on, over `axes` and `step`.
+
+        Args:
+            axes: the values of each setting of the grid, and the seeds.
+            batches: the steps in one update, at each point of the grid.
+            gamma: the discount of the returns, or None if each point has its own.
+            start: the index of the first log point.
+        """
+        import xarray as xr
+
+        steps = [max(mark - mark % batch for batch in batches) for mark in self.marks[start:]]
+        coords = {**axes, "step": np.array(steps, np.int64)}
+
+        def described(name: str) -> dict[str, Any]:
+            label = DESCRIPTIONS.get(name, name)
+            if name not in DISCOUNTED:
+                return {"long_name": label}
+            if gamma is None:
+                return {"long_name": f"{label} (each with its own γ)"}
+            return {"long_name": f"{label} (γ = {gamma:g})", "gamma": gamma}
+
+        metrics = {
+            # A swept setting, such as the `entropy` bonus, takes its name as a dimension.
+            f"policy_{name}" if name in coords else name: (
+                list(coords),
+                np.stack(self.rows[name][start:], axis=-1),
+                described(name),
+            )
+            for name in DESCRIPTIONS | self.rows
+            if name in self.rows
+        }
+        return xr.Dataset(metrics, coords)

@@ -1,0 +1,312 @@
+"""A trained policy, apart from the rest of its agent."""
+
+import dataclasses
+import functools
+import math
+import os
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, Self
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from fiac_envs import checks
+from fiac_envs.checks import InputError
+from fiac_envs.finite.mdp import FiniteMDP
+from fiac_envs.make import as_it_stands, versioned
+from fiac_envs.probes import CodeVersion, Probe
+from fiac_envs.spaces import Box, Dict, Discrete, Space, Value, as_mask, forbids_all
+from fiac_envs.task import Task
+from fiac_jax.algorithms.agent import Agent
+from fiac_jax.algorithms.model import ActorCritic, Model, fresh_memory, step_policy
+from fiac_jax.algorithms.own_parts import is_own, network_probe
+from fiac_jax.core.arrays import Memory, take
+from fiac_jax.networks import normalizers
+from fiac_jax.networks.distributions import Distribution, Gaussian, action_noise
+from fiac_jax.networks.network import Actor, has_memory
+from fiac_jax.results import behaviour, descriptions, evaluation, storage
+
+if TYPE_CHECKING:
+    import xarray as xr
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Policy:
+    """Acts on raw observations: one, or any batch `[..., *observation shape]`.
+
+    A policy that was trained with action masks takes one as `mask=`, `[..., actions]`. On a finite
+    MDP whose observation is the state's index, it knows them itself.
+
+    Example:
+        >>> import jax, fiac_jax as fj
+        >>> agent, env = fj.a2c(network=fj.GRU(8)), fj.make_env("HazardGrid")
+        >>> policy = fj.Policy.of(agent, env, fj.init(agent, env, jax.random.key(0)).model)
+        >>> action, memory = policy.step(jax.random.key(1), 0, policy.start())
+        >>> memory.shape
+        (8,)
+    """
+
+    network: nn.Module
+    spaces: tuple[Space, Space]  # of observations and of actions
+    model: Model
+    gamma: float  # of the returns that `evaluate` reports
+    env_description: dict[str, Any]
+    env: Task | None = None
+    is_masked: bool = False
+    masks: Any = None  # [states, actions], if the observation tells the mask
+    diverged: bool = False
+
+    @classmethod
+    def of(cls, agent: Agent, env: Task, model: Model) -> Self:
+        """The policy of a model, such as `state.model` from `init` and `update`."""
+        model = model.replace(params=ActorCritic(model.params.actor, None), reward_stats=None)
+        return cls(
+            agent.network,
+            (env.observation_space, env.action_space),
+            jax.device_put(model),
+            float(agent.reported_gamma),
+            descriptions.describe_env(env),
+            env,
+            env.is_masked,
+            env.mask if isinstance(env, FiniteMDP) and env.features is None else None,
+            _has_diverged(model),
+        )
+
+    def start(self, *batch: int) -> Memory:
+        """The memory at the start of an episode, or of a `batch` of them. None if there is none."""
+        count = math.prod(checks.integer("the batch", size) for size in batch)
+        memory = fresh_memory(self.network, self.model, count)
+        return _for_host(jax.tree.map(lambda x: x.reshape((*batch, *x.shape[1:])), memory))
+
+    def step(
+        self, key: Array | None, obs: Any, memory: Memory, greedy: bool = False, *, mask: Any = None
+    ) -> tuple[Any, Memory]:
+        """Choose actions, and return them with the memory to pass to the episode's next step.
+
+        Args:
+            key: a JAX random key. A greedy choice needs none.
+            obs: one observation or a batch.
+            memory: from `start` at an episode's first step, and afterwards from the last `step`.
+            greedy: take the likeliest action.
+            mask: True for each action that is allowed.
+        """
+        key = None if checks.flag("greedy", greedy) else checks.key(key)
+        action, memory, _ = self._run(key, obs, memory, mask)
+        return _for_host((action, memory))
+
+    def act(self, key: Array | None, obs: Any, greedy: bool = False, *, mask: Any = None) -> Any:
+        """Sample actions `[..., *action shape]`, or take the likeliest, which needs no key."""
+        if has_memory(self.network):
+            raise InputError(
+                "act would forget the history, and this policy has memory: use "
+                "`memory = policy.start()` and `action, memory = policy.step(key, obs, memory)`"
+            )
+        return self.step(key, obs, None, greedy, mask=mask)[0]
+
+    def distribution(self, obs: Any, memory: Memory = None, *, mask: Any = None) -> Distribution:
+        """`log_probs` and `entropy`; for continuous actions, `mean` and `log_std`."""
+        return self._run(None, obs, memory, mask)[2]
+
+    def probs(self, obs: Any, memory: Memory = None, *, mask: Any = None) -> Any:
+        """The probability of each action, `[..., actions]`; for `MultiDiscrete`, one a choice."""
+        policy = self.distribution(obs, memory, mask=mask)
+        if isinstance(policy, Gaussian):
+            raise InputError("continuous actions have no probs: use distribution(obs)")
+        return _for_host(policy.probs)
+
+    def evaluate(
+        self,
+        env: Any = None,
+        episodes: int = 100,
+        *,
+        seed: int = 0,
+        greedy: bool = False,
+        max_steps: int | None = None,
+    ) -> "xr.Dataset":
+        """Play fresh episodes, by default in the training environment with all of its settings.
+
+        Returns `episode_return`, `discounted_return` and `episode_length` over `episode`, free of
+        reward noise. `max_steps` cuts episodes off, and is needed if there is no time limit.
+        """
+        self._refuse_if_diverged()
+        env = env or self.env or descriptions.rebuild_env(self.env_description, None)
+        env = versioned(as_it_stands(env))
+        model = _fitted_to(env, self.model, self.spaces)
+        if self.is_masked and not env.is_masked:
+            raise InputError(f"this policy was trained with action masks, and {env.name} has none")
+        if max_steps is None and env.time_limit is None:
+            raise InputError(f"{env.name} has no time limit, so evaluate needs max_steps")
+        length = checks.integer("max_steps", env.time_limit if max_steps is None else max_steps)
+        key = jax.random.key(checks.seed("seed", seed), impl="threefry2x32")
+        keys = jax.random.split(key, checks.integer("episodes", episodes))
+        greedy = checks.flag("greedy", greedy)
+        return evaluation.play(self.network, model, env, keys, length, greedy, self.gamma)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Save in a new folder, with the observation normaliser if there is one."""
+        self._refuse_if_diverged()
+        folder = checks.folder("path", path)
+        if folder.exists():
+            raise InputError(f"{folder} already exists; a policy is never saved over anything")
+        settings, arrays = behaviour.record(_probes(self.network, self.model.normalizer.space))
+        settings |= {
+            "network": descriptions.describe(self.network),
+            "spaces": [descriptions.describe_space(space) for space in self.spaces],
+            "normalizer": type(self.model.normalizer).__name__,
+            "gamma": self.gamma,
+            "env": self.env_description,
+            "is_masked": self.is_masked,
+        }
+        arrays |= storage.flatten("actor", self.model.params.actor)
+        arrays |= storage.flatten("normalizer", self.model.normalizer)
+        arrays |= storage.flatten("masks", self.masks)
+        storage.write(folder, storage.Saved("policy", settings, arrays))
+
+    def _run(self, key: Array | None, obs: Any, memory: Memory, mask: Any) -> Any:
+        self._refuse_if_diverged()
+        space, actions = self.spaces
+        if isinstance(space, Dict) and not isinstance(obs, Mapping | tuple):
+            obs = space.unflatten(Box(shape=(space.size,)).cast(obs, "flattened observations"))
+        obs = space.cast(obs, "observations")
+        if _is_known_to_hold(space.outside(obs)):
+            indices = f"from 0 to {space.n - 1}" if isinstance(space, Discrete) else f"in {space}"
+            raise InputError(f"an observation must be a whole number {indices}")
+        if has_memory(self.network) != (memory is not None):
+            needed = "the one from policy.start() or the last step" if memory is None else "None"
+            raise InputError(f"this policy's memory must be {needed}")
+        if mask is None and self.masks is not None:
+            mask = jnp.asarray(self.masks)[obs]
+        elif mask is not None:
+            mask = as_mask(actions, mask)
+            if _is_known_to_hold(forbids_all(actions, mask)):
+                raise InputError("the mask allows no action")
+        elif self.is_masked:
+            raise InputError("this policy was trained with action masks: pass this step's as mask=")
+        *result, has_nan = _step(self.network, actions, self.model, key, obs, memory, mask)
+        if _is_known_to_hold(has_nan):
+            raise InputError(f"{evaluation.DIVERGED}, or else the observation holds a NaN")
+        return result
+
+    def _refuse_if_diverged(self) -> None:
+        if self.diverged:
+            raise InputError(evaluation.DIVERGED)
+
+
+def load_policy(
+    path: str | os.PathLike[str], network: nn.Module | None = None, env: Any = None
+) -> Policy:
+    """Open a saved policy.
+
+    Args:
+        path: the folder that `Policy.save` made.
+        network: your own network again, if it was trained with one. It must behave as it did.
+        env: your own environment again, to evaluate in.
+    """
+    saved = storage.read(checks.folder("path", path), "policy")
+    settings, own = saved.settings, {} if network is None else {"network": network}
+    torso = descriptions.rebuild("network", settings["network"], own)
+    observations, actions = map(descriptions.rebuild_space, settings["spaces"])
+    kind = getattr(normalizers, settings["normalizer"])
+    names = [field.name for field in dataclasses.fields(kind)[1:]]
+    normalizer = kind(observations, *(saved.arrays[f"normalizer.{name}"] for name in names))
+    seen = normalizer.space
+    actor, step = Actor(torso, seen, actions), (seen.zeros(1, 1), np.ones((1, 1), bool))
+    shapes = jax.eval_shape(actor.init, jax.random.key(0), None, *step)
+    params, probes = storage.unflatten("actor", shapes, saved), _probes(torso, seen)
+    changed = descriptions.differences(settings["network"], descriptions.describe(torso), "network")
+    if changed := changed or behaviour.changes(saved, probes):
+        raise InputError(f"this is not the network that was saved: {'; '.join(changed)}")
+    model = Model(ActorCritic(params, None), normalizer, None, CodeVersion.of(probes.values()))
+    if env is not None:
+        env = descriptions.rebuild_env(settings["env"], env)
+        _fitted_to(env, model, (observations, actions))
+    return Policy(
+        torso,
+        (observations, actions),
+        jax.device_put(model),
+        settings["gamma"],
+        settings["env"],
+        env,
+        settings["is_masked"],
+        saved.arrays.get("masks"),
+        _has_diverged(model),
+    )
+
+
+def _probes(network: nn.Module, space: Space) -> dict[str, Probe]:
+    return {"network": network_probe(network, space)} if is_own(network) else {}
+
+
+def _fitted_to(env: Task, model: Model, spaces: tuple[Space, Space]) -> Model:
+    """`model` for the observations of `env`. One trained on vectors reads a dict flattened."""
+    (observations, actions), found = spaces, env.observation_space
+    if isinstance(found, Dict) and isinstance(observations, Box):
+        model = model.replace(normalizer=normalizers.Flattener(found, model.normalizer))
+        found = Box(shape=(found.size,))
+
+    def form(space: Space) -> Any:
+        return type(space), space.shape, space.as_floats()
+
+    bounds = [(getattr(x, "low", x), getattr(x, "high", x)) for x in (env.action_space, actions)]
+    if (form(found), form(env.action_space), bounds[0]) != (
+        form(observations),
+        form(actions),
+        bounds[1],
+    ):
+        raise InputError(f"the policy maps {observations} to {actions}, which does not fit {env!r}")
+    return model
+
+
+def _has_diverged(model: Model) -> bool:
+    return any(_is_known_to_hold(~_numpy(leaf).isfinite(leaf)) for leaf in jax.tree.leaves(model))
+
+
+def _numpy(array: Any) -> Any:
+    return jnp if isinstance(array, jax.core.Tracer) else np
+
+
+def _is_known_to_hold(condition: Any) -> bool:
+    """Whether a condition holds anywhere. While JAX is tracing, there is no telling."""
+    return not isinstance(condition, jax.core.Tracer) and bool(np.any(np.asarray(condition)))
+
+
+def _for_host(tree: Any) -> Any:
+    """NumPy, which Gymnasium wants, unless JAX is tracing."""
+    return jax.tree.map(lambda x: x if isinstance(x, jax.core.Tracer) else np.array(x)[()], tree)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _step(
+    network: nn.Module,
+    actions: Space,
+    model: Model,
+    key: Any,
+    obs: Value,
+    memory: Memory,
+    mask: Any,
+) -> tuple[Array, Memory, Distribution, Array]:
+    batch = model.normalizer.raw_space.batch_shape(obs)
+
+    def as_rows(x: Array, shape: tuple[int, ...]) -> Array:
+        if x.shape not in (shape, (*batch, *shape)):
+            raise InputError(f"a memory or a mask of shape {x.shape} does not fit a batch {batch}")
+        return jnp.broadcast_to(x, (*batch, *shape)).reshape((math.prod(batch), *shape))
+
+    def step(memory: Memory, obs: Value, mask: Any) -> Any:
+        goes_on = jnp.zeros(jax.tree.leaves(obs)[0].shape[0], bool)
+        return step_policy(network, actions, model)(memory, obs, goes_on, mask)
+
+    one_mask = None if mask is None else np.zeros(actions.size)
+    one = (take(fresh_memory(network, model, 1), 0), model.normalizer.raw_space.zeros(), one_mask)
+    rows = jax.tree.map(lambda x, like: as_rows(x, np.shape(like)), (memory, obs, mask), one)
+    if any(map(jax.export.is_symbolic_dim, batch)):  # A user's network may need a known size.
+        result = jax.vmap(lambda row: take(step(*take(row, None)), 0))(rows)
+    else:
+        result = step(*rows)
+    memory, policy = jax.tree.map(lambda x: x.reshape((*batch, *x.shape[1:])), result)
+    noise = action_noise(jax.random.key(0) if key is None else key, actions, batch)
+    action = policy.sample(noise, greedy=key is None)
+    return actions.clip(action), memory, policy, jnp.isnan(policy.log_prob(action)).any()

@@ -1,0 +1,196 @@
+"""A run in progress: what it trains, how far it has come, and its saved form."""
+
+import functools
+import time
+import warnings
+from concurrent.futures import Executor
+from multiprocessing.pool import ThreadPool
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from fiac_envs import checks
+from fiac_envs.checks import InputError
+from fiac_envs.probes import Probe
+from fiac_jax.algorithms import own_parts
+from fiac_jax.algorithms.model import Model
+from fiac_jax.results import behaviour, format_1, storage
+from fiac_jax.results.descriptions import describe_agent, describe_env, differences
+from fiac_jax.results.metrics import Log
+from fiac_jax.results.run import Run, Timing
+from fiac_jax.results.storage import Saved
+from fiac_jax.training import placement
+from fiac_jax.training.grid import Grid
+from fiac_jax.training.group import Group
+from fiac_jax.training.log_points import Budget
+
+if TYPE_CHECKING:
+    import xarray as xr
+
+
+class Trainer:
+    """Building one checks the whole request. Nothing is compiled until `start`."""
+
+    def __init__(self, grid: Grid, steps: Any, log_points: Any) -> None:
+        started = time.perf_counter()
+        grid.check_effects()
+        self.grid, self.log_points = grid, checks.integer("log_points", log_points)
+        self.budget = Budget.of(steps, self.log_points, max(grid.batches))
+        self.done = 0  # the part of the budget that is spent
+        self.log = Log()
+        self.groups = [Group(x, grid.seeds, self.budget.intervals) for x in self._points_by_group()]
+        with placement.together():
+            placement.check_fits([g.footprint for g in self.groups], [g.size for g in self.groups])
+        self.timing = Timing(compile_s=time.perf_counter() - started, train_s=0.0)  # Tracing.
+
+    @property
+    def label(self) -> str:
+        return f"{self.grid.agent.preset} on {self.grid.env.name}"
+
+    def start(self, saved: Saved | None) -> list[int]:
+        """Take over from `saved` if given, compile, and return the log points to come."""
+        if saved:
+            self._take_over(saved)
+        for index, (group, points) in enumerate(
+            zip(self.groups, self._points_by_group(), strict=True)
+        ):
+            group.lay_out(points, len(self.groups))
+            if saved:
+                group.restore(*_snapshot(saved, index, group), self.done)
+        if marks := self.budget.marks_after(self._last_mark, max(self.grid.batches)):
+            self._compile()
+        return marks
+
+    def advance_to(self, stops: list[int], are_log_points: bool, pool: Executor) -> None:
+        """Train up to each of `stops` in one call of each block."""
+        intervals = list(zip([self._last_mark, *stops], stops, strict=False)) * are_log_points
+        solves = [
+            [group.solves_at(since, mark, mark == self.budget.steps) for since, mark in intervals]
+            for group in self.groups
+        ]
+        work = [g.advance_to(stops, x, pool) for g, x in zip(self.groups, solves, strict=True)]
+        for task in (task for tasks in work for task in tasks):
+            task.result()
+        self.done = stops[-1]
+        for row, (since, mark) in enumerate(intervals):
+            by_group = [
+                group.metrics(row, mark // group.batch - since // group.batch, solved[row], pool)
+                for group, solved in zip(self.groups, solves, strict=True)
+            ]
+            self.log.append(mark, self._joined(by_group))
+
+    def saved(self) -> Saved:
+        settings, arrays = behaviour.record(self._probes)
+        arrays |= {f"metrics.{name}": np.stack(rows) for name, rows in self.log.rows.items()}
+        for index, group in enumerate(self.groups):
+            state, totals = group.snapshot()
+            arrays |= storage.flatten(f"group{index}", state) | storage.flatten(
+                f"totals{index}", totals
+            )
+        settings |= {
+            "job": self._description,
+            "budget": self.budget._asdict(),
+            "done": self.done,
+            "groups": self.grid.groups,
+            "marks": self.log.marks,
+            "metrics": list(self.log.rows),
+            "mixes_discounts": self.grid.score_gamma is None,
+            "timing": self.timing._asdict(),
+        }
+        return Saved("run", settings, arrays)
+
+    def finish(self) -> Run:
+        return as_run(self.grid, self.log, self.timing, [group.finish() for group in self.groups])
+
+    @property
+    def _last_mark(self) -> int:
+        return self.log.marks[-1] if self.log.marks else 0
+
+    @functools.cached_property
+    def _probes(self) -> dict[str, Probe]:
+        agent, env = self.grid.agent, self.grid.env
+        return own_parts.probes(agent, env) | behaviour.env_probes(env)
+
+    @functools.cached_property
+    def _description(self) -> dict[str, Any]:
+        return {
+            "agent": describe_agent(self.grid.agent),
+            "env": describe_env(self.grid.env),
+            "seeds": self.grid.seeds,
+            "grid": [[name, values] for name, values in self.grid.axes.items()],
+            "log_points": self.log_points,
+        }
+
+    def _points_by_group(self) -> list[list[Any]]:
+        return [[self.grid.points[i] for i in group] for group in self.grid.groups]
+
+    def _take_over(self, saved: Saved) -> None:
+        budget = Budget(**saved.settings["budget"])
+        changed = differences(saved.settings["job"], self._description)
+        changed = changed or behaviour.changes(saved, self._probes, to_train=True)
+        if self.budget.steps < budget.steps:
+            changed.append(
+                f"steps was {budget.steps} and is now {self.budget.steps}; it can only grow"
+            )
+        if changed:
+            raise InputError(
+                f"the checkpoint holds a different run: {'; '.join(changed)}. "
+                "Use another folder, or the saved settings"
+            )
+        if unchecked := self._probes.keys() - saved.settings["probes"].keys():
+            parts = " and ".join(sorted(unchecked))
+            message = f"this save is too old to tell whether the code of your {parts} has changed"
+            warnings.warn(message, stacklevel=4)
+        self.budget = budget._replace(steps=self.budget.steps)
+        self.done, self.timing = saved.settings["done"], Timing(**saved.settings["timing"])
+        self.log = saved_log(self.grid, saved)
+
+    def _compile(self) -> None:
+        started = time.perf_counter()
+        # XLA cannot be interrupted. These threads are daemons, so Ctrl-C need not wait for it.
+        with ThreadPool(len(placement.threads())) as pool:
+            for task in [x for group in self.groups for x in group.compile(pool, self.done == 0)]:
+                while not task.ready():
+                    task.wait(0.1)  # A signal that reaches another thread wakes no endless wait.
+                task.get()
+        spent = self.timing.compile_s + time.perf_counter() - started
+        self.timing = self.timing._replace(compile_s=spent)
+
+    def _joined(self, by_group: list[dict[str, np.ndarray]]) -> dict[str, np.ndarray]:
+        """A part's own metric is NaN at the points of the grid that do not log it."""
+        absent = [np.full(group.size, np.nan) for group in self.groups]
+        return {
+            name: self.grid.arrange([x.get(name, y) for x, y in zip(by_group, absent, strict=True)])
+            for name in dict.fromkeys(name for metrics in by_group for name in metrics)
+        }
+
+
+def saved_log(grid: Grid, saved: Saved) -> Log:
+    """The log of a save. If that gave each point its own discount, `grid` is made to do so too."""
+    if saved.settings["mixes_discounts"]:
+        grid.score_by(None)
+    log = Log()
+    log.marks = saved.settings["marks"]
+    log.rows = {name: list(saved.arrays[f"metrics.{name}"]) for name in saved.settings["metrics"]}
+    return log
+
+
+def labelled(grid: Grid, log: Log, start: int = 0) -> "xr.Dataset":
+    return log.dataset({**grid.axes, "seed": grid.seeds}, grid.batches, grid.score_gamma, start)
+
+
+def as_run(grid: Grid, log: Log, timing: Timing, models: list[Model]) -> Run:
+    given = (grid.agent, grid.env, grid.axes, grid.seeds)
+    return Run(*given, labelled(grid, log), timing, grid.points, grid.groups, models)
+
+
+def _snapshot(saved: Saved, index: int, group: Group) -> tuple[Any, Any]:
+    if saved.written_in == 1:
+        space = group.points[0].env.observation_space
+        saved = saved._replace(
+            arrays=format_1.with_observations_in(space, f"group{index}", saved.arrays)
+        )
+    return (
+        storage.unflatten(f"group{index}", group.state_shapes, saved, (group.size,)),
+        storage.unflatten(f"totals{index}", group.total_shapes(), saved, (group.size,)),
+    )

@@ -1,0 +1,80 @@
+"""What earlier releases saved still opens, acts as it did, and can be extended."""
+
+import json
+import shutil
+
+import jax
+import numpy as np
+import pytest
+import xarray as xr
+
+import fiac_jax as fj
+from tests.helpers import ROOT, train
+from tests.results import released_jobs
+from tests.results.released_jobs import STEPS
+
+FIXTURES = ROOT / "tests" / "fixtures"
+JOBS = ("frames", "parts", "discounts", "pole")
+
+
+@pytest.fixture(scope="module")
+def jobs():
+    with jax.numpy_rank_promotion("allow"):
+        return released_jobs.jobs()
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return tmp_path / "run"
+
+
+def test_saves_in_format_1_still_open():
+    fixtures = FIXTURES / "format_1"
+    run, policy = fj.load_run(fixtures / "run"), fj.load_policy(fixtures / "policy")
+    probs = run.policy(1, lam=0.5).probs(run.env.features)
+    np.testing.assert_allclose(policy.probs(run.env.features), probs)
+    logged = run.metrics["exact_return"].sel(seed=1, lam=0.5)[-1].item()
+    assert logged > 0.1 and fj.evaluate_exact(run.env, probs).discounted_return == pytest.approx(
+        logged, 1e-5
+    )
+
+
+def test_a_run_in_format_1_still_resumes(folder):
+    saved = fj.load_run(shutil.copytree(FIXTURES / "format_1" / "run", folder))
+    run = train(saved.agent, saved.env, 640, saved.seeds, grid=saved.grid, checkpoint=folder)
+    earlier = run.metrics.sel(step=saved.metrics["step"])
+    xr.testing.assert_identical(earlier.drop_vars("episodes"), saved.metrics)
+    assert earlier["episodes"].isnull().all() and (run.metrics["episodes"][..., -1] > 0).all()
+    assert (run.final() > saved.final()).all()
+
+
+@pytest.mark.filterwarnings("ignore:this save is too old")
+@pytest.mark.parametrize("name", JOBS)
+def test_a_job_of_format_1_acts_and_goes_on_as_it_did_in_its_own_release(name, jobs, folder):
+    agent, env, grid, own, obs = jobs[name]
+    fixture = FIXTURES / "format_1" / name
+    expected = json.loads((fixture / "expected.json").read_text())
+    run = fj.load_run(fixture / "run", **own)
+    point = {setting: values[0] for setting, values in (grid or {}).items()}
+    for policy in (run.policy(1, **point), fj.load_policy(fixture / "policy", **own)):
+        np.testing.assert_allclose(policy.distribution(obs)[0], expected["policy"], atol=1e-5)
+        assert np.isfinite(policy.evaluate(episodes=2)["episode_return"]).all()
+    shutil.copytree(fixture / "run", folder)
+    longer = train(agent, env, STEPS + 16, grid=grid, checkpoint=folder, log_points=2)
+    for metric, values in expected["one_more_update"].items():
+        np.testing.assert_allclose(longer.metrics[metric], values, rtol=1e-3)
+    xr.testing.assert_identical(fj.load_run(folder, **own).metrics, longer.metrics)
+
+
+def test_an_old_grid_over_the_discount_is_not_ranked_by_returns_that_differ_in_it(jobs):
+    run = fj.load_run(FIXTURES / "format_1" / "discounts" / "run", **jobs["discounts"][3])
+    assert run.score_gamma is None and run.ranking().name == "episode_return"
+    with pytest.raises(fj.InputError, match="its own discount"):
+        run.best("exact_return")
+
+
+def test_an_old_cartpole_keeps_its_half_applied_length_and_is_not_spliced(jobs, folder):
+    shutil.copytree(FIXTURES / "format_1" / "pole" / "run", folder)
+    with pytest.raises(fj.InputError, match=r"polemass_length was 0\.05"):
+        env = fj.make_env("CartPole-v1", length=0.7)
+        train(jobs["pole"][0], env, 2 * STEPS, checkpoint=folder, log_points=2)
