@@ -6,7 +6,7 @@ from typing import Annotated
 
 from tyro.conf import Positional, arg
 
-from fiac_envs.checks import InputError, integer, known
+from fiac_envs.checks import InputError, known
 from fiac_jax.cli.options import Assignments, Count, Task, assignments
 from fiac_jax.cli.output import say, show_table
 
@@ -41,8 +41,7 @@ class Audit(Task):
             if at:
                 raise InputError("--at picks a point of a saved run, and none was given")
             (agent,), env = self.build(self.agent)
-            steps = integer("steps", self.steps)
-            run = train(agent, require_finite(env, "an audit"), steps, [self.seed or 0])
+            run = train(agent, require_finite(env, "an audit"), self.steps, [self.seed or 0])
         else:
             for option in ("env", "reward_noise", "set", "agent", "steps"):
                 if getattr(self, option) != getattr(Audit, option):
@@ -53,7 +52,11 @@ class Audit(Task):
             known("setting of the grid", name, run.grid)
         point = (run.best() if run.grid else {}) | at
         seed = run.seeds[0] if self.seed is None else self.seed
-        found = audit(run, seed, episodes=int(self.episodes), **point)
+        found = audit(run, seed, episodes=self.episodes, **point)
+        output.write_json(
+            "audit.json", {"seed": seed, "at": point, "verdict": found.verdict, **vars(found)}
+        )
+        found.plot().savefig(output.path("audit.png"))
         critic, gradient = found.critic, found.gradient
         member = ", ".join(f"{name} {value}" for name, value in {"seed": seed, **point}.items())
         show_table(
@@ -74,8 +77,4 @@ class Audit(Task):
             ],
         )
         say(found.verdict + "\n")
-        output.write_json(
-            "audit.json", {"seed": seed, "at": point, "verdict": found.verdict, **vars(found)}
-        )
-        found.plot().savefig(output.path("audit.png"))
-        output.announce()
+        output.finish()

@@ -4,11 +4,13 @@ import multiprocessing
 import sys
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any
+
+from tyro.conf import arg
 
 from fiac_envs import checks
 from fiac_envs.checks import InputError
-from fiac_jax.cli.options import Task
+from fiac_jax.cli.options import Count, Repeatable, Task, joined
 from fiac_jax.cli.output import show_table
 
 _PANELS = {
@@ -24,15 +26,17 @@ class Bench(Task):
 
     agent: str = "fiac"
     """The preset to time."""
-    seeds: tuple[int, ...] = (1, 8, 64)
-    """The numbers of seeds to try."""
+    seeds: Annotated[Repeatable[Count], arg(metavar="COUNT ...")] = ()
+    """The numbers of seeds to try: by default 1, 8 and 64."""
     seconds: float = 3.0
     """About how long to train for, each time."""
 
     def run(self) -> None:
         output = self.output("bench.json", "bench.png")
         checks.number("seconds", self.seconds, 0, 3600)
-        counts = sorted({checks.integer("seeds", count) for count in self.seeds})
+        counts = sorted(
+            {checks.integer("seeds", count) for count in joined(self.seeds, (1, 8, 64))}
+        )
         if not counts:
             raise InputError("--seeds needs at least one number")
         # A new process for each count, so that it compiles from cold and has its own peak.
@@ -41,15 +45,15 @@ class Bench(Task):
         ) as pool:
             rows = [pool.submit(self.measure, count).result() for count in counts]
         title = f"{self.agent} on {self.env}, {rows[0]['hardware']}"
+        task = {"agent": self.agent, "env": self.env, "set": joined(self.set)}
+        output.write_json("bench.json", {**task, "rows": rows})
+        _plot(title, rows).savefig(output.path("bench.png"))
         show_table(
             title,
             ["seeds", "steps/s", "compile (s)", "peak memory (MB)"],
             ([row["seeds"], *(f"{row[name]:,}" for name in _PANELS)] for row in rows),
         )
-        task = {"agent": self.agent, "env": self.env, "set": self.set}
-        output.write_json("bench.json", {**task, "rows": rows})
-        _plot(title, rows).savefig(output.path("bench.png"))
-        output.announce()
+        output.finish()
 
     def measure(self, seeds: int) -> dict[str, Any]:
         import resource

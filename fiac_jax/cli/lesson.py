@@ -1,9 +1,11 @@
 """`fiac lesson`."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Annotated
 
-from fiac_jax.cli.options import Writes
+from tyro.conf import arg
+
+from fiac_jax.cli.options import Count, Repeatable, Writes, joined
 from fiac_jax.cli.output import say, show_table
 
 if TYPE_CHECKING:
@@ -14,25 +16,25 @@ if TYPE_CHECKING:
 class Lesson(Writes):
     """Show on a nine-cell grid how a faulty critic misleads its actor, and how to catch it."""
 
-    seeds: tuple[int, ...] = (7, 19, 41)
-    """The seeds of the sound and the faulty runs."""
-    transitions: int = 5000
+    seeds: Annotated[Repeatable[int], arg(metavar="SEED ...")] = ()
+    """The seeds of the sound and the faulty runs: by default 7, 19 and 41."""
+    transitions: Count = 5000
     """The budget of each run."""
     offset: float = 5.0
     """The fault: it is added to every nonterminal next value."""
 
     def run(self) -> None:
         output = self.output("lesson.json", "lesson.png")
-        from fiac_jax.lesson.lesson import lesson, plot_lesson
+        from fiac_jax.lesson.lesson import SEEDS, lesson, plot_lesson
 
-        evidence = lesson(self.seeds, self.transitions, self.offset)
+        evidence = lesson(joined(self.seeds, SEEDS), self.transitions, self.offset)
+        output.write_json("lesson.json", evidence)
+        plot_lesson(evidence).savefig(output.path("lesson.png"))
         _show_probes(evidence)
         _show_traced_update(evidence)
         _show_runs(evidence)
         say(f"What this does not establish\n{evidence.limits}\n")
-        output.write_json("lesson.json", evidence)
-        plot_lesson(evidence).savefig(output.path("lesson.png"))
-        output.announce()
+        output.finish()
 
 
 def _show_probes(evidence: "lesson.Lesson") -> None:
@@ -94,9 +96,9 @@ def _measures(trial: "lesson.Trial") -> dict[str, object]:
     counts = trial.sampled_outcomes_in_training
     return {
         **{f"sampled in training: {outcome} (episodes)": n for outcome, n in counts.items()},
-        "final stochastic, exact over 24 moves: P(goal)": f"{exact.goal:.4f}",
-        "final stochastic, exact over 24 moves: P(hazard)": f"{exact.hazard:.4f}",
-        "final stochastic, exact over 24 moves: P(neither)": f"{exact.neither:.4f}",
+        "final stochastic, exact over 24 moves: P(goal)": f"{exact.goal:z.4f}",
+        "final stochastic, exact over 24 moves: P(hazard)": f"{exact.hazard:z.4f}",
+        "final stochastic, exact over 24 moves: P(neither)": f"{exact.neither:z.4f}",
         "final stochastic, exact over 24 moves: discounted return": exact.discounted_return,
         "final greedy: outcome": greedy.outcome,
         "final greedy: undiscounted return": greedy.undiscounted_return,

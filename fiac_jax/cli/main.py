@@ -1,5 +1,6 @@
 """The entry point. Commands import JAX only when they run, so `--help` is instant."""
 
+import io
 import os
 import sys
 from collections.abc import Sequence
@@ -16,6 +17,8 @@ from fiac_jax.cli.training import Compare, Train
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # As standard error does.
     commands: Any = Compare | Train | Audit | Lesson | Bench
     command = tyro.cli(
         commands,

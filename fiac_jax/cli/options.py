@@ -1,22 +1,57 @@
 """The options that commands share."""
 
 import ast
+import decimal
+import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
-from tyro.conf import arg
+from tyro.conf import UseAppendAction, arg
+from tyro.constructors import PrimitiveConstructorSpec
 
 from fiac_envs import checks
 from fiac_envs.checks import InputError
 from fiac_jax.cli.output import Output
 
 if TYPE_CHECKING:
-    from fiac_envs.env import Env
+    from fiac_envs import task
     from fiac_jax.algorithms.agent import Agent
 
-Assignments = Annotated[tuple[str, ...], arg(metavar="NAME=VALUE ...")]
-Count = Annotated[float, arg(metavar="COUNT")]
+_FACTORS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "b": 10**9}
+_T = TypeVar("_T")
+
+
+def count(text: str) -> int:
+    """Read a whole number as people write one: 500000, 5e5, 500k, 0.5M or 500,000."""
+    found = re.fullmatch(
+        r"(\d{1,3}(?:[,_ ]\d{3})+|\d*\.?\d+(?:e\+?\d\d?)?) ?([kmgb]?)", text.strip().lower()
+    )
+    # 1.000 is a thousand in much of the world, and one in the rest.
+    if found and not re.fullmatch(r"\d+\.\d{3}", text):
+        number = decimal.Decimal(re.sub("[,_ ]", "", found[1])) * _FACTORS[found[2]]
+        if number == int(number):
+            return int(number)
+    raise ValueError(f"{text!r} is not a count such as 500000, 5e5, 500k or 500,000")
+
+
+Count = Annotated[
+    int,
+    PrimitiveConstructorSpec(
+        nargs=1,
+        metavar="COUNT",
+        instance_from_str=lambda words: count(words[0]),
+        is_instance=lambda value: isinstance(value, int),
+        str_from_instance=lambda value: [str(value)],
+    ),
+]
+# An option that takes several values, and that may be given again to add more.
+Repeatable = UseAppendAction[tuple[tuple[_T, ...], ...]]
+Assignments = Annotated[Repeatable[str], arg(metavar="NAME=VALUE ...")]
+
+
+def joined(repeats: tuple[tuple[_T, ...], ...], default: tuple[_T, ...] = ()) -> tuple[_T, ...]:
+    return tuple(value for values in repeats for value in values) if repeats else default
 
 
 @dataclass(kw_only=True)
@@ -39,7 +74,7 @@ class Task(Writes):
     set: Assignments = ()
     """Settings of the agent or the environment, such as lam=0.8 or 'network=MLP((32, 32))'."""
 
-    def build(self, *presets: str) -> "tuple[list[Agent], Env]":
+    def build(self, *presets: str) -> "tuple[list[Agent], task.Task]":
         """Build the agents and the environment. A setting goes to each agent that has it."""
         from fiac_envs.make import make_env
         from fiac_jax.algorithms.presets import PRESETS
@@ -67,12 +102,12 @@ class Task(Writes):
         return agents, make_env(self.env, **{own: settings[k] for k, own in for_env.items()})
 
 
-def assignments(texts: tuple[str, ...], as_lists: bool = False) -> dict[str, Any]:
+def assignments(texts: tuple[tuple[str, ...], ...], as_lists: bool = False) -> dict[str, Any]:
     """Read `name=value` pairs, or with `as_lists`, `name=value,value,...`."""
     values = {}
-    for text in texts:
+    for text in joined(texts):
         name, equals, value = text.partition("=")
-        name = name.replace("-", "_")
+        name = name.strip().replace("-", "_")
         if not (name and equals and value) or name in values:
             raise InputError(f"expected NAME=VALUE, once for each name, not {text!r}")
         values[name] = [_value(x) for x in value.split(",")] if as_lists else _value(value)

@@ -14,7 +14,9 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from fiac_envs import checks
 from fiac_envs.checks import InputError
+from fiac_jax.training.progress import PatientConsole
 
 
 class Output:
@@ -23,7 +25,8 @@ class Output:
     def __init__(
         self, folder: Path | None, command: str, files: Sequence[str], overwrite: bool
     ) -> None:
-        self._folder, self._command = folder and folder.expanduser(), command
+        self._folder = folder and checks.folder("--out", folder)
+        self._command, self._files = command, files
         self._written: list[str] = []
         wanted = (self._folder or Path("results")).absolute()
         if self._folder and not overwrite:
@@ -40,11 +43,8 @@ class Output:
 
     def path(self, name: str) -> Path:
         """Where to write `name`. The folder is made now, so a refused command leaves nothing."""
-        if self._folder is None:
-            self._folder = _new_folder(self._command)
-        self._folder.mkdir(parents=True, exist_ok=True)
         self._written.append(name)
-        return self._folder / name
+        return self._made_folder() / name
 
     def write_json(self, name: str, value: Any) -> None:
         text = json.dumps(_plain(value), indent=1, ensure_ascii=False)
@@ -53,8 +53,17 @@ class Output:
     def write_csv(self, name: str, frame: Any) -> None:
         frame.map(_as_text).to_csv(self.path(name), index=False)
 
-    def announce(self) -> None:
+    def finish(self) -> None:
+        """Remove any earlier result that this call did not replace, and say what it wrote."""
+        for name in set(self._files) - set(self._written):
+            (self._made_folder() / name).unlink(missing_ok=True)
         say(f"Wrote {', '.join(self._written)} in {self._folder}")
+
+    def _made_folder(self) -> Path:
+        if self._folder is None:
+            self._folder = _new_folder(self._command)
+        self._folder.mkdir(parents=True, exist_ok=True)
+        return self._folder
 
 
 def say(text: Any) -> None:
@@ -73,14 +82,14 @@ def show_table(title: str, header: Sequence[str], rows: Iterable[Sequence[Any]])
 
 def cell(value: Any) -> str:
     if isinstance(value, np.ndarray):
-        return "[" + ", ".join(f"{x:.3f}" for x in value) + "]"
+        return "[" + ", ".join(f"{x:z.3f}" for x in value) + "]"
     if isinstance(value, float):
-        return "–" if math.isnan(value) else f"{value:.4g}"
+        return "–" if math.isnan(value) else f"{value:z.4g}"
     return "–" if value is None else str(value)
 
 
 def _console(width: int | None = None) -> Console:
-    return Console(markup=False, highlight=False, emoji=False, width=width)
+    return PatientConsole(markup=False, highlight=False, emoji=False, width=width)
 
 
 def _new_folder(command: str) -> Path:

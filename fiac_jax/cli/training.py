@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING, Annotated
 
 from tyro.conf import arg
 
+from fiac_envs import checks
 from fiac_envs.checks import InputError
-from fiac_jax.cli.options import Assignments, Count, Task, assignments
+from fiac_jax.cli.options import Count, Repeatable, Task, assignments, joined
 
 if TYPE_CHECKING:
     from collections.abc import Callable
@@ -15,15 +16,16 @@ if TYPE_CHECKING:
     from fiac_jax.cli.output import Output
 
 _FILES = ("summary.csv", "curves.csv", "curves.png", "sensitivity.png")
+_AGENTS = ("factored_fiac", "fiac", "a2c", "q_td_ac", "v_td_ac")
 
 
 @dataclass(kw_only=True)
 class Trains(Task):
-    seeds: int = 8
+    seeds: Count = 8
     """How many seeds to train."""
     steps: Count = 2_000_000
-    """Simulated steps for each seed, such as 2e6."""
-    grid: Annotated[Assignments, arg(metavar="NAME=A,B ...")] = ()
+    """Simulated steps for each seed, such as 2M, 500k or 2e6."""
+    grid: Annotated[Repeatable[str], arg(metavar="NAME=A,B ...")] = ()
     """Values to try in all combinations, such as learning_rate=1e-4,5e-4."""
     checkpoint: Annotated[Path | None, arg(metavar="FOLDER")] = None
     """Where to save progress. The same command resumes, and a larger --steps extends."""
@@ -37,17 +39,26 @@ class Trains(Task):
         from fiac_jax.training.train import train
         from fiac_jax.training.trainer import Trainer
 
+        presets = tuple(name.lower() for name in presets)
         if not presets or len(set(presets)) < len(presets):
             raise InputError("--agents must name at least one agent, and each only once")
         agents, env = self.build(*presets)
         grid = assignments(self.grid, as_lists=True)
+        given = {*assignments(self.set), *["reward_noise"] * (self.reward_noise is not None)}
+        for name in grid.keys() & given:
+            raise InputError(f"{name} is in --grid, so setting it as well would have no effect")
+        if self.checkpoint:
+            checks.folder("--checkpoint", self.checkpoint)
+        gammas = {agent.reported_gamma for agent in agents}
+        if len(gammas) > 1:  # One table needs one discount.
+            agents = [agent.replace(score_gamma=max(gammas)) for agent in agents]
         for agent in agents:  # Refuse a bad request before the first agent trains.
             Trainer(Grid(agent, env, self.seeds, grid), self.steps, log_points=1)
         runs = {
             name: train(
                 agent,
                 env,
-                int(self.steps),
+                self.steps,
                 self.seeds,
                 grid=grid,
                 checkpoint=folder_for(name, output),
@@ -74,14 +85,15 @@ class Train(Trains):
 class Compare(Trains):
     """Train several agents on one task; print a table, and write a figure and CSV files."""
 
-    agents: tuple[str, ...] = ("factored_fiac", "fiac", "a2c", "q_td_ac", "v_td_ac")
-    """Presets to compare. There are also ppo and one_step_ac."""
+    agents: Annotated[Repeatable[str], arg(metavar="PRESET ...")] = ()
+    """By default factored_fiac fiac a2c q_td_ac v_td_ac. There are also ppo and one_step_ac."""
     reward_noise: Annotated[float | None, arg(aliases=("--noise",), metavar="FLOAT")] = None
     """The standard deviation of the noise added to rewards: 0.5 on FrozenLake8x8-v1, else 0."""
 
     def run(self) -> None:
-        if self.reward_noise is None and self.env == Compare.env:
+        has_noise = "reward_noise" in assignments(self.set) | assignments(self.grid)
+        if self.reward_noise is None and not has_noise and self.env.lower() == Compare.env.lower():
             self.reward_noise = 0.5
         self.train_and_report(
-            self.agents, lambda name, _: self.checkpoint and self.checkpoint / name
+            joined(self.agents, _AGENTS), lambda name, _: self.checkpoint and self.checkpoint / name
         )

@@ -1,10 +1,20 @@
 """The progress bar."""
 
 import contextlib
+import os
 from collections.abc import Callable, Iterator
+from pathlib import Path
 
 from rich import progress
 from rich.console import Console
+
+
+class PatientConsole(Console):
+    """When its reader has gone, as `head` does, it discards the rest, and the work goes on."""
+
+    def on_broken_pipe(self) -> None:
+        with Path(os.devnull).open("wb") as nowhere:
+            os.dup2(nowhere.fileno(), self.file.fileno())
 
 
 @contextlib.contextmanager
@@ -13,7 +23,7 @@ def progress_bar(label: str, steps: int, show: bool) -> Iterator[Callable[[int],
 
     A log file gets a plain line for each tenth. So does a notebook, where a bar needs ipywidgets.
     """
-    console = Console(stderr=True, quiet=not show, markup=False, highlight=False)
+    console = PatientConsole(stderr=True, quiet=not show, markup=False, highlight=False)
     if show and console.is_terminal:
         columns = (
             progress.TextColumn("{task.description}", markup=False),

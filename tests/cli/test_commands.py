@@ -1,13 +1,14 @@
 import json
 
+import numpy as np
 import pandas as pd
 import pytest
 
 import fiac_jax as fj
 from fiac_jax.cli.main import main
-from fiac_jax.cli.options import assignments
-from fiac_jax.cli.output import Output
-from tests.helpers import run_python
+from fiac_jax.cli.options import assignments, count
+from fiac_jax.cli.output import Output, cell
+from tests.helpers import run_python, start_python
 
 QUICK = ["--env", "HazardGrid", "--steps", "4e2", "--seeds", "3"]
 
@@ -131,6 +132,12 @@ def test_bench(tmp_path):
         ("train --set network=MPL(3)", "did you mean MLP"),
         ("train --agent a2c --set window=3", "unknown setting of a2c"),
         ("train --grid lam=0.5,0.5", "repeats"),
+        ("train --set lr=0.1", "did you mean learning_rate"),
+        ("train --set lam=0.5 --set lam=0.6", "once for each name"),
+        ("train --set lam=0.5 --grid lam=0.1,0.2", "no effect"),
+        ("train --noise 1 --set reward_noise=2", "not both"),
+        ("train --checkpoint gs://bucket/run", "not the URL"),
+        ("lesson --out s3://bucket/run", "not the URL"),
         ("audit --env CartPole-v1", "needs a finite MDP"),
         ("audit nowhere", "no saved run"),
         ("lesson --transitions 0", "transitions"),
@@ -144,7 +151,9 @@ def test_bad_input_gets_one_line_and_leaves_nothing(command, message, capsys, tm
 
 
 def test_values_are_read_without_running_code():
-    found = assignments(("a=1e-3", "b=true", "c=8x8", "d=Window(states=2)", "e=__import__.x('os')"))
+    found = assignments(
+        [("a=1e-3", "b=true", "c=8x8", "d=Window(states=2)", "e=__import__.x('os')")]
+    )
     assert found == {"a": 1e-3, "b": True, "c": "8x8", "d": fj.Window(2), "e": "__import__.x('os')"}
 
 
@@ -164,3 +173,46 @@ def test_help_does_not_load_jax():
         assert "jax" not in sys.modules
     """
     assert "--grid" in run_python(code)
+
+
+def test_repeated_options_add_up_and_one_discount_scores_every_agent(tmp_path, capsys):
+    command = "compare --env hazardgrid --steps 0.4k --seeds 2 --agents one_step_ac --agents A2C"
+    command += " --set rollout=2 --set learning_rate=0 --out here"
+    main([*command.split(), "--grid", "lam=0,0.5", "--grid", "entropy=0,0.1"])
+    summary = pd.read_csv("here/summary.csv")
+    assert len(summary) == 8 and (summary["score_gamma"] == 0.99).all()
+    uniform = fj.evaluate_exact(fj.make_env("HazardGrid"), np.full((9, 4), 0.25), 0.99)
+    np.testing.assert_allclose(summary["iqm"], uniform.discounted_return, rtol=0.02)
+    printed = capsys.readouterr().out
+    assert "γ = 0.99" in printed and " 0.0%" in printed and "-0.0%" not in printed
+    assert cell(np.array([-1e-9])) == "[0.000]"
+    main([*command.split(), "--overwrite"])
+    assert sorted(x.name for x in (tmp_path / "here").iterdir()) == [
+        "curves.csv",
+        "curves.png",
+        "summary.csv",
+    ]
+
+
+@pytest.mark.parametrize("text", ["1M", "1m", "1000k", "1,000,000", "1_000_000", "1e6", "0.001G"])
+def test_a_count_is_read_as_people_write_it(text):
+    assert count(text) == 1_000_000
+
+
+@pytest.mark.parametrize("text", ["1,5M", "1.000", "2.5", "lots", "-1", "1e400"])
+def test_a_count_that_is_unclear_is_refused(text):
+    with pytest.raises(ValueError, match="not a count"):
+        count(text)
+
+
+@pytest.mark.parametrize("reader", ["gone", "ascii"])
+def test_results_are_written_whatever_becomes_of_the_output(reader, tmp_path):
+    code = "from fiac_jax.cli.main import main; main()"
+    command = ["compare", "--agents", "one_step_ac", *QUICK, "--out", "."]
+    with start_python(code, *command, cwd=tmp_path, PYTHONIOENCODING="ascii") as process:
+        if reader == "gone":
+            process.stdout.close(), process.stderr.close()
+        else:
+            assert "of optimum" in process.communicate()[0]
+        assert process.wait() == 0
+    assert (tmp_path / "summary.csv").exists() and (tmp_path / "curves.png").exists()
