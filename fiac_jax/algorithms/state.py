@@ -17,6 +17,7 @@ from fiac_jax.algorithms.model import ActorCritic, Model, fresh_memory, normaliz
 from fiac_jax.algorithms.optimizers import init_optimizers
 from fiac_jax.algorithms.own_parts import code_version, made_up_trajectory
 from fiac_jax.core.arrays import Memory, take
+from fiac_jax.core.keys import independent_keys
 from fiac_jax.core.rollout import Running, start
 from fiac_jax.core.trajectory import Trajectory
 from fiac_jax.networks.network import Actor, has_memory
@@ -135,12 +136,6 @@ def init_model(agent: Agent, env: Task, key: Array) -> Model:
         return Model(params, normalizer, None)
     raw = _blank(agent, env, Normalizer(env.observation_space))
     return Model(params, normalizer, agent.reward_model.init(keys[2], env, raw))
-
-
-def independent_keys(key_data: Array, count: int) -> list[Array]:
-    """On a CPU, Philox compiles several times faster than JAX's default generator."""
-    key = jax.random.wrap_key_data(key_data, impl="philox4x32")
-    return [jax.random.fold_in(key, stream) for stream in range(count)]
 
 
 def _blank(agent: Agent, env: Task, normalizer: Normalizer) -> Trajectory:

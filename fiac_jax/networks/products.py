@@ -12,12 +12,11 @@ import flax.linen as nn
 import jax
 from jax import Array
 
+from fiac_jax.core.tracing import in_train
+
 _THIN = 4
 _SMALL_MATRIX = 64 * 64
 _LARGE_MATRIX = 256 * 256
-
-# A custom gradient rules out `jax.jvp`, so only `train`, which no one differentiates, turns it on.
-reverse_mode_only = jax.make_user_context(False)
 
 
 def dense(width: int, scale: float = 1.0, name: str | None = None) -> nn.Dense:
@@ -36,7 +35,8 @@ def product(x: Array, weights: Array, *_: Any, **__: Any) -> Array:
         return x @ weights
     if len(x) <= _THIN < len(weights) and weights.size <= _SMALL_MATRIX:
         return (x[:, :, None] * weights[None]).sum(axis=1)
-    if reverse_mode_only.value and (min(weights.shape) <= _THIN or weights.size >= _LARGE_MATRIX):
+    # A custom gradient rules out `jax.jvp`.
+    if in_train.value and (min(weights.shape) <= _THIN or weights.size >= _LARGE_MATRIX):
         return _product(x, weights)
     return x @ weights
 

@@ -17,7 +17,7 @@ from fiac_jax.algorithms.own_parts import code_version
 from fiac_jax.algorithms.state import RunnerState, initial_state
 from fiac_jax.algorithms.update import Info, update
 from fiac_jax.core.arrays import take
-from fiac_jax.networks.products import reverse_mode_only
+from fiac_jax.core.tracing import in_train
 from fiac_jax.results.evaluation import invalid_error
 from fiac_jax.results.metrics import DESCRIPTIONS
 from fiac_jax.results.run import Point
@@ -52,7 +52,7 @@ class Group:
         # These have the types of one member under `vmap`, so JAX reuses the traces made here.
         one = (jax.tree.map(np.float32, agent), self._envs[self._threads[0]])
         key = jax.eval_shape(lambda: jax.random.key(0, impl="threefry2x32"))
-        with reverse_mode_only(True):
+        with in_train(True):
             self.state_shapes = jax.eval_shape(initial_state, *one, key, self._version)
             traced = update.trace(*one, self.state_shapes)
         self._info = jax.tree.structure(traced.out_info[1])
@@ -93,7 +93,7 @@ class Group:
             lambda x: jax.ShapeDtypeStruct((len(self._zeros), *x.shape), x.dtype), self.state_shapes
         )
         for device, block in {block.device: block for block in self._blocks}.items():
-            with reverse_mode_only(True):
+            with in_train(True):
                 lowered = advance.lower(
                     self._plan(device, [], []), block.members, self._zeros, state
                 )

@@ -6,9 +6,10 @@ import pytest
 from scipy import stats
 
 import fiac_jax as fj
+from fiac_jax.core.tracing import in_train
 from fiac_jax.networks.distributions import Categorical, Gaussian, MultiCategorical
 from fiac_jax.networks.network import Actor
-from fiac_jax.networks.products import product, reverse_mode_only
+from fiac_jax.networks.products import product
 from tests.helpers import KEY, assert_close, shaken
 
 
@@ -16,7 +17,7 @@ from tests.helpers import KEY, assert_close, shaken
 def test_every_form_of_the_product_equals_the_plain_one(shape):
     rng = np.random.default_rng(0)
     x, weights = (np.float32(rng.normal(size=size)) for size in (shape[:2], shape[1:]))
-    with reverse_mode_only(True):
+    with in_train(True):
         found, expected = (
             jax.jit(jax.value_and_grad(lambda x, w, f=f: (f(x, w) ** 2).sum(), (0, 1)))(x, weights)
             for f in (product, jnp.matmul)

@@ -1,9 +1,14 @@
+import functools
+import json
 import socket
 
+import jax
+import numpy as np
 import pytest
 import xarray as xr
 
 import fiac_jax as fj
+from fiac_jax.core.keys import SHARDABLE
 from tests.helpers import assert_close, output_of, run_python, start_python
 
 FIVE_SEEDS = """
@@ -65,3 +70,27 @@ def test_two_processes_match_one(tmp_path, on_one_device):
             process.kill()
     assert first == second and first[0] == "2"
     assert_matches(tmp_path, on_one_device[0])
+
+
+def test_the_shardable_generator_gives_the_bits_of_jaxs_philox():
+    @functools.partial(jax.jit, static_argnums=0)
+    def draws(impl):
+        keys = jax.random.split(jax.random.fold_in(jax.random.key(7, impl=impl), 2**31), (2, 3))
+        return jax.random.key_data(keys), jax.random.bits(keys[1, 2], (50, 3))
+
+    jax.tree.map(np.testing.assert_array_equal, draws(SHARDABLE), draws("philox4x32"))
+
+
+@pytest.mark.slow
+def test_a_user_can_shard_the_update_and_gets_what_one_device_gives():
+    code = """
+        import jax, numpy as np, fiac_jax as fj
+        agent, env = fj.ppo(network=fj.MLP((4,)), rollout=8), fj.make_env("CartPole-v1")
+        mesh, seeds = jax.sharding.Mesh(np.array(jax.devices()), "seed"), jax.P("seed")
+        keys = jax.random.split(jax.random.key(0), 4)
+        update = jax.vmap(lambda key: fj.update(agent, env, fj.init(agent, env, key))[1].grad_norm)
+        keys = jax.device_put(keys, jax.NamedSharding(mesh, seeds))
+        by_hand = jax.shard_map(update, mesh=mesh, in_specs=seeds, out_specs=seeds, check_vma=False)
+        print([jax.jit(x)(keys).tolist() for x in (update, by_hand)])
+    """
+    assert_close(*(np.array(json.loads(run_python(code, devices=n))) for n in (1, 2)))
