@@ -115,7 +115,9 @@ class GRU(nn.RNNCellBase):
         super().__post_init__()
 
     def setup(self) -> None:
-        self.from_input, self.from_memory = dense(3 * self.width), dense(3 * self.width)
+        self.from_input = dense(3 * self.width)
+        # The form that `dense` gives a small batch has a slow gradient inside a scan.
+        self.from_memory = nn.Dense(3 * self.width, kernel_init=nn.initializers.orthogonal())
         self.to_output, self.norm = hidden_layer(self.width), nn.LayerNorm()
 
     def __call__(self, carry: Array, x: Any) -> tuple[Array, Array]:
