@@ -55,5 +55,6 @@ def averaged(source: str, result: Any, batch: Batch) -> tuple[Array, Metrics]:
             )
         return batch.mean(jnp.float32(values)) / divisor if shape else jnp.float32(values)
 
+    # A metric is a true mean over the live steps. Only a loss needs `Batch.mean`'s fixed divisor.
     live_share = jnp.maximum(batch.weight.mean(), 1e-30)
     return mean("its loss", loss), {name: mean(name, x, live_share) for name, x in metrics.items()}

@@ -52,7 +52,7 @@ def init_optimizers(agent: Agent, params: ActorCritic) -> ActorCritic:
 def descend(
     agent: Agent, params: ActorCritic, opt_state: ActorCritic, grads: ActorCritic, steps: Array
 ) -> tuple[ActorCritic, ActorCritic, Array]:
-    """One step. Returns the parameters, the optimisers' state and the actor's raw norm."""
+    """Returns new parameters and optimiser states, and the actor's gradient norm, unclipped."""
     factor = 1.0 if agent.schedule is None else agent.schedule(steps)
     critic_rate = agent.critic_learning_rate
     rates = (agent.learning_rate, agent.learning_rate if critic_rate is None else critic_rate)

@@ -1,4 +1,8 @@
-"""One update of one seed: collect a rollout, then learn from it."""
+"""One update of one seed: collect a rollout, then learn from it.
+
+"Memory" is a recurrent network's state, and is None for any other network. An `ActorCritic` is a
+pair: the actor's parameters, memory or gradient, and the critic's.
+"""
 
 from typing import Any, NamedTuple
 
@@ -23,13 +27,13 @@ from fiac_jax.networks.network import Actor, bind, has_memory
 
 
 class Info(NamedTuple):
-    """Float32 scalars about one update. They add up across updates."""
+    """Float32 scalars about one update. `train` sums them, and divides to get its metrics."""
 
     episodes: Array  # how many ended
     episode_return: Array  # summed over those episodes, free of reward noise
     discounted_return: Array  # likewise
     episode_length: Array  # likewise
-    live_steps: Array  # how many steps were learned from
+    live_steps: Array  # how many steps counted (see `Trajectory.live`)
     critic_loss: Array  # summed over the live steps
     entropy: Array  # likewise
     grad_norm: Array  # the actor's, before clipping
@@ -37,7 +41,7 @@ class Info(NamedTuple):
     metrics: Metrics  # what the losses logged, each a mean over this update
 
 
-class Measures(NamedTuple):
+class LossStats(NamedTuple):
     """Means over a batch."""
 
     critic_loss: Array
@@ -54,9 +58,9 @@ def update(agent: Agent, env: Task, state: RunnerState) -> tuple[RunnerState, In
         state: from `init` or an earlier update.
 
     Returns:
-        The new state, and sums that describe this update.
+        The new state, and the numbers that describe this update.
     """
-    with state.model.version.active():
+    with state.model.version.active():  # If a user's code has changed, JAX must trace it anew.
         return learn(agent, *collect(agent, env, state))
 
 
@@ -83,10 +87,10 @@ def collect(
 def learn(
     agent: Agent, state: RunnerState, raw: Trajectory, ended: Episodes
 ) -> tuple[RunnerState, Info]:
-    """Update the networks from one rollout, and then the statistics that stood still during it."""
+    """Update the networks from one rollout, and then the normaliser and the reward model."""
     agent, model, size = as_float32(agent), state.model, raw.reward.size
-    optimize = _epochs if isinstance(agent, MinibatchAgent) else _one_step
-    params, opt_state, critic_memory, measures, grad_norm = optimize(
+    optimize = _ppo_epochs if isinstance(agent, MinibatchAgent) else _single_step
+    params, opt_state, critic_memory, stats, grad_norm = optimize(
         agent, state, preprocessed(agent, model, raw)
     )
     state = state.counted(size).replace(
@@ -102,11 +106,11 @@ def learn(
         episodes=((raw.terminated | raw.truncated) & raw.live).sum(dtype=jnp.float32),
         **{name: total.sum() for name, total in ended._asdict().items()},
         live_steps=raw.live.sum(dtype=jnp.float32),
-        critic_loss=size * measures.critic_loss,
-        entropy=size * measures.entropy,
+        critic_loss=size * stats.critic_loss,
+        entropy=size * stats.entropy,
         grad_norm=grad_norm,
         invalid_steps=invalid_steps(raw),
-        metrics=measures.metrics,
+        metrics=stats.metrics,
     )
 
 
@@ -126,45 +130,44 @@ def preprocessed(agent: Agent, model: Model, raw: Trajectory) -> Trajectory:
 def with_advantages(agent: Agent, prediction: Prediction, trajectory: Trajectory) -> Batch:
     """Add the critic's targets and the actor's advantages, both constant in every gradient."""
     prediction = jax.lax.stop_gradient(prediction)
-    returns, advantage, baseline = agent.critic.assess(
-        prediction, trajectory, agent.gamma, agent.lam
-    )
-    if agent.baseline and baseline is not None:
-        advantage -= baseline
+    returns, q, baseline = agent.critic.assess(prediction, trajectory, agent.gamma, agent.lam)
+    advantage = q - baseline if agent.baseline and baseline is not None else q
     if agent.discount_weighting:
         advantage *= agent.gamma ** trajectory.time.astype(jnp.float32)
     advantage, weight = jnp.where(trajectory.live, advantage, 0), jnp.float32(trajectory.live)
     return Batch(**vars(trajectory), returns=returns, advantage=advantage, weight=weight)
 
 
-def policy_on(agent: Agent, params: Params, steps: Trajectory, memory: Memory) -> Distribution:
-    """The actor's distribution at each of `steps`."""
-    actor = Actor(agent.network, steps.observation_space, steps.action_space)
-    _, policy = bind(actor, params, steps.reward.size)(memory, steps.obs, steps.first)
-    return policy.masked(steps.action_mask)
+def policy_on(agent: Agent, params: Params, data: Trajectory, memory: Memory) -> Distribution:
+    """The actor's distribution at each step of `data`."""
+    actor = Actor(agent.network, data.observation_space, data.action_space)
+    apply = bind(actor, params, steps=data.reward.size)  # A look-up table, if that is faster.
+    _, policy = apply(memory, data.obs, data.first)
+    return policy.masked(data.action_mask)
 
 
 def gradients(
-    agent: Agent, params: ActorCritic, steps: Trajectory | Batch, memory: ActorCritic
-) -> tuple[ActorCritic, tuple[Memory, Measures]]:
+    agent: Agent, params: ActorCritic, data: Trajectory | Batch, memory: ActorCritic
+) -> tuple[ActorCritic, tuple[Memory, LossStats]]:
     """The gradients of both losses, from one pass and from the same parameters.
 
-    A `Batch` brings its advantages. For a `Trajectory`, the critic's pass gives those too.
+    PPO passes a `Batch`, whose advantages were computed before its first step. Other agents pass
+    the `Trajectory`, so that one forward pass of the critic serves its loss and the advantages.
     """
 
-    def total_loss(params: ActorCritic) -> tuple[Array, tuple[Memory, Measures]]:
-        prediction = agent.critic.predict(params.critic, agent.network, steps, memory.critic)
-        batch = steps if isinstance(steps, Batch) else with_advantages(agent, prediction, steps)
+    def total_loss(params: ActorCritic) -> tuple[Array, tuple[Memory, LossStats]]:
+        prediction = agent.critic.predict(params.critic, agent.network, data, memory.critic)
+        batch = data if isinstance(data, Batch) else with_advantages(agent, prediction, data)
         policy = policy_on(agent, params.actor, batch, memory.actor)
-        critic_loss, of_critic = averaged(
+        critic_loss, critic_metrics = averaged(
             "the critic's loss", agent.critic.loss(prediction, batch.returns), batch
         )
-        actor_loss, of_actor = averaged("actor_loss", agent.actor_loss(policy, batch), batch)
-        for name in of_critic.keys() & of_actor.keys():
+        actor_loss, actor_metrics = averaged("actor_loss", agent.actor_loss(policy, batch), batch)
+        for name in critic_metrics.keys() & actor_metrics.keys():
             raise InputError(f"the critic and the actor loss both log {name}: rename one")
-        measures = Measures(critic_loss, batch.mean(policy.entropy), of_critic | of_actor)
-        loss = critic_loss + actor_loss - agent.entropy * measures.entropy
-        return loss, (prediction.memory, measures)
+        stats = LossStats(critic_loss, batch.mean(policy.entropy), critic_metrics | actor_metrics)
+        entropy_bonus = agent.entropy * stats.entropy
+        return critic_loss + actor_loss - entropy_bonus, (prediction.memory, stats)
 
     return jax.grad(total_loss, has_aux=True)(params)
 
@@ -173,18 +176,18 @@ def as_float32(agent: Agent) -> Agent:
     return jax.tree.map(jnp.float32, agent)
 
 
-def _one_step(agent: Agent, state: RunnerState, trajectory: Trajectory) -> Any:
+def _single_step(agent: Agent, state: RunnerState, trajectory: Trajectory) -> Any:
     params = state.model.params
-    grads, (critic_memory, measures) = gradients(agent, params, trajectory, state.memory)
+    grads, (critic_memory, stats) = gradients(agent, params, trajectory, state.memory)
     params, opt_state, norm = descend(agent, params, state.opt_state, grads, state.steps)
-    return params, opt_state, critic_memory, measures, norm
+    return params, opt_state, critic_memory, stats, norm
 
 
-def _epochs(agent: Any, state: RunnerState, trajectory: Trajectory) -> Any:
+def _ppo_epochs(agent: Any, state: RunnerState, trajectory: Trajectory) -> Any:
     params, memory = state.model.params, state.memory
     prediction = agent.critic.predict(params.critic, agent.network, trajectory, memory.critic)
     order, minibatch = minibatches(
-        state.keys(5)[-1],  # The next `collect` takes the first four.
+        state.keys(5)[-1],  # A fifth key, because the next `collect` derives four.
         with_advantages(agent, prediction, trajectory),
         memory,
         agent.epochs,
@@ -193,9 +196,9 @@ def _epochs(agent: Any, state: RunnerState, trajectory: Trajectory) -> Any:
     )
 
     def step(carry: tuple[ActorCritic, ActorCritic], indices: Array) -> tuple[Any, Any]:
-        grads, (_, measures) = gradients(agent, carry[0], *minibatch(indices))
+        grads, (_, stats) = gradients(agent, carry[0], *minibatch(indices))
         params, opt_state, norm = descend(agent, *carry, grads, state.steps)
-        return (params, opt_state), (measures, norm)
+        return (params, opt_state), (stats, norm)
 
     (params, opt_state), measured = jax.lax.scan(step, (params, state.opt_state), order)
     return params, opt_state, prediction.memory, *jax.tree.map(jnp.mean, measured)

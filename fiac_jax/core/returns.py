@@ -22,12 +22,16 @@ def lambda_returns(r_t: Array, discount_t: Array, next_t: Array, lambda_t: Array
         y_t = bootstrapped + trace * y_tp1
         return y_t, y_t
 
-    steps = (r_t + discount_t * (1 - lambda_t) * next_t, discount_t * lambda_t)
-    return jax.lax.scan(backward, jnp.zeros_like(steps[0][0]), steps, reverse=True)[1]
+    terms = (r_t + discount_t * (1 - lambda_t) * next_t, discount_t * lambda_t)
+    return jax.lax.scan(backward, jnp.zeros_like(terms[0][0]), terms, reverse=True)[1]
 
 
 def targets(trajectory: Trajectory, next_t: Array, gamma: Any, lam: Any) -> Array:
-    """λ-returns `[T, N]`: a termination cuts the discount, and any other stop only the trace."""
+    """λ-returns `[T, N]`, where `next_t` is the critic's estimate of the return after step t.
+
+    Nothing follows a `final` step. At a time limit or the rollout's end, there is no next step to
+    take the return of, so the target bootstraps wholly on `next_t`.
+    """
     discount_t = jnp.where(trajectory.final, 0, gamma)
     return lambda_returns(
         trajectory.reward, discount_t, next_t, jnp.where(trajectory.stops, 0, lam)

@@ -43,32 +43,39 @@ def start(env: Task, key: Array, num_envs: int, memory: Memory = None) -> Runnin
 
 
 def rollout(
-    env: Task, act: Act, noise: Array, running: Running, key: Array, gamma: Any, episodic: bool
+    env: Task,
+    act: Act,
+    action_noise: Array,
+    running: Running,
+    key: Array,
+    gamma: Any,
+    episodic: bool,
 ) -> tuple[Running, Trajectory, Episodes]:
     """Act for `T` steps in `N` environments.
 
     Args:
         env: the task.
         act: the policy.
-        noise: `[T, N, ...]`, which the policy turns into actions.
+        action_noise: `[T, N, ...]`, which the policy turns into actions.
         running: where the environments stand.
         key: for the environment's randomness, all of which is drawn before the scan.
         gamma: the discount of the reported `discounted_return`. Learning does not use it.
-        episodic: only each environment's first episode counts, and it ends by step `T`.
+        episodic: only each environment's first episode counts, and it ends by step `T`. The
+            steps after it are marked as not `live`.
 
     Returns:
         Where the environments now stand, the trajectory, and sums over the episodes that ended.
     """
-    length, num_envs = noise.shape[:2]
-    draw_key, noise_key = jax.random.split(key)
+    length, num_envs = action_noise.shape[:2]
+    draw_key, reward_noise_key = jax.random.split(key)
 
     def step(carry: tuple[Running, Episodes, Array], inputs: Any) -> tuple[Any, Trajectory]:
-        (now, ended, live), (draws, noise) = carry, inputs
+        (now, ended, live), (env_randomness, noise) = carry, inputs
         obs, mask = jax.vmap(lambda state: (env.observe(state), env.action_mask(state)))(
             now.env_state
         )
         memory, action, distribution = act(now.memory, obs, now.time == 0, mask, noise)
-        env_state, outcome = jax.vmap(env.advance)(draws, now.env_state, action, now.time)
+        env_state, outcome = jax.vmap(env.advance)(env_randomness, now.env_state, action, now.time)
         time = now.time + 1
         truncated = outcome.truncated | (time == length) if episodic else outcome.truncated
         done = outcome.terminated | truncated
@@ -93,7 +100,7 @@ def rollout(
             next_obs=outcome.obs,
             terminated=outcome.terminated,
             truncated=truncated,
-            final=done,
+            final=done if episodic else outcome.terminated,
             live=live,
             time=now.time,
             log_prob=distribution.log_prob(action),
@@ -110,11 +117,11 @@ def rollout(
     (running, ended, _), steps = jax.lax.scan(
         step,
         (running, nothing_ended, jnp.ones(num_envs, bool)),
-        (env.draw(draw_key, (length, num_envs)), noise),
+        (env.draw(draw_key, (length, num_envs)), action_noise),
     )
-    if not episodic:  # Every step counts, and only a termination ends the return.
-        steps = steps.replace(live=jnp.ones_like(steps.live), final=steps.terminated)
-    return running, steps.replace(reward=env.add_noise(noise_key, steps.reward)), ended
+    if not episodic:  # As a constant, it costs nothing.
+        steps = steps.replace(live=jnp.ones_like(steps.live))
+    return running, steps.replace(reward=env.add_noise(reward_noise_key, steps.reward)), ended
 
 
 def invalid_steps(trajectory: Trajectory) -> Array:

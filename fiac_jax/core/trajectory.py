@@ -18,8 +18,8 @@ class Trajectory(struct.PyTreeNode):
     next_obs: Value  # [T, N, ...]: the true successor, never the observation after a reset
     terminated: Array  # [T, N] bool: the task ended
     truncated: Array  # [T, N] bool: time ran out
-    final: Array  # [T, N] bool: no later reward counts (a termination, or an episodic horizon)
-    live: Array  # [T, N] bool: False for the steps after an episodic rollout's one episode
+    final: Array  # [T, N] bool: the return ends: a termination, or with `episodic` any end
+    live: Array  # [T, N] bool: the step counts; with `episodic`, those after the episode do not
     time: Array  # [T, N] int32: steps since the episode began
     log_prob: Array  # [T, N]: of the action, under the policy that chose it
     distribution: Any  # [T, N]: that policy's whole distribution

@@ -27,9 +27,10 @@ from fiac_jax.networks.window import Window, WindowEncoder
 class FutureCritic(Critic):
     """F(s, a, z), learned by SARSA(λ). With no feature it is Q(s, a).
 
-    A separate V(s), regressed on the same targets, is the baseline, and the bootstrap where
-    collection stops. It never sees z, which would bias the gradient. With memory, s stands for
-    the history of observations.
+    Averaged over z, F is Q(s, a), so it gives the true policy gradient. A separate V(s), regressed
+    on the same targets, is the baseline, and the bootstrap at a time limit or the rollout's end.
+    V never sees z: z depends on the action, and a baseline must not. With a recurrent network, s
+    stands for the history of observations.
     """
 
     feature: Feature = setting(
@@ -52,7 +53,7 @@ class FutureCritic(Critic):
         return self.feature is not None
 
     def for_agent(self, baseline: bool, episodic: bool) -> Critic:
-        # The paper's algorithm has no V: it subtracts no baseline, and never bootstraps at a stop.
+        # With no baseline to subtract, and whole episodes that never bootstrap, V has no use.
         return self.replace(has_value=baseline or not episodic)
 
     def init(self, key: Array, network: nn.Module, trajectory: Trajectory) -> Params:
@@ -82,8 +83,10 @@ class FutureCritic(Critic):
         f = jnp.asarray(prediction.action_value)
         next_v = 0.0 if prediction.next_value is None else prediction.next_value
         # SARSA bootstraps on the next step's F. Where there is no next step, V(s′) stands in.
-        next_t = jnp.where(trajectory.stops, next_v, jnp.roll(f, -1, axis=0))
-        return Assessment(targets(trajectory, next_t, gamma, lam), q=f, baseline=prediction.value)
+        bootstrap = jnp.where(trajectory.stops, next_v, jnp.roll(f, -1, axis=0))
+        return Assessment(
+            targets(trajectory, bootstrap, gamma, lam), q=f, baseline=prediction.value
+        )
 
     def _f(self, network: nn.Module) -> Any:
         return FutureNetwork(network, self.feature, self.embed)
@@ -92,8 +95,8 @@ class FutureCritic(Critic):
 class FutureNetwork(nn.Module):
     """F at every step, `[T, N]`: a network on the encodings of s, a and z, side by side.
 
-    That network is the torso itself if it can read any vector. A torso for images, or one with
-    memory, gives the encoding of s instead, and a default `MLP` reads the three.
+    Usually the torso is that network. A convolutional or recurrent torso needs observations as its
+    input, so it encodes s, and a default `MLP` reads that encoding beside those of a and z.
     """
 
     torso: nn.Module
@@ -102,7 +105,7 @@ class FutureNetwork(nn.Module):
 
     @nn.compact
     def __call__(self, memory: Memory, trajectory: Trajectory) -> tuple[Memory, Array]:
-        space, steps = trajectory.observation_space, trajectory.reward.shape
+        space, shape = trajectory.observation_space, trajectory.reward.shape
         sees_frames = reads_frames(self.torso, space)
         if sees_frames:
             frames = unroll(
@@ -114,10 +117,10 @@ class FutureNetwork(nn.Module):
         else:
             both = jax.tree.map(lambda *x: jnp.stack(x), trajectory.obs, trajectory.next_obs)
             state, next_state = as_vector(space, both, self.embed, "states")
-        memories, joins = None, self.torso
+        memories, trunk = None, self.torso
         if sees_frames or has_memory(self.torso):
             memories, state = unroll(self.torso, space, memory, trajectory.obs, trajectory.first)
-            joins = MLP(name="joined")
+            trunk = MLP(name="joined")
         taken = trajectory.action_space.clip(trajectory.action)
         action = as_vector(trajectory.action_space, taken, self.embed, "actions")
 
@@ -127,13 +130,13 @@ class FutureNetwork(nn.Module):
                 trajectory, next_state, action
             )
         elif self.feature is not None:
-            columns.append(_checked(self.feature(trajectory), steps))
+            columns.append(_checked(self.feature(trajectory), shape))
         joined = jnp.concatenate([x.reshape(trajectory.reward.size, -1) for x in columns], axis=-1)
-        return take(memories, -1), head(joins(joined), 1).reshape(steps)
+        return take(memories, -1), head(trunk(joined), 1).reshape(shape)
 
 
-def _checked(z: Array, steps: tuple[int, ...]) -> Array:
-    if getattr(z, "shape", ())[:2] != steps:
+def _checked(z: Array, shape: tuple[int, ...]) -> Array:
+    if getattr(z, "shape", ())[:2] != shape:
         found = getattr(z, "shape", type(z).__name__)
-        raise InputError(f"a feature must return one array [T, N, ...] = {[*steps]}, not {found}")
+        raise InputError(f"a feature must return one array [T, N, ...] = {[*shape]}, not {found}")
     return jnp.float32(z)
