@@ -46,14 +46,17 @@ def build(source: Any, **params: Any) -> Task:
     """`make_env` without the checks that run the environment."""
     noise = params.pop("reward_noise", source.reward_noise if isinstance(source, Task) else 0.0)
     noise = checks.number("reward_noise", noise, low=0)
+    earlier, changed = source, params.keys()
     if isinstance(source, Task):
         if not (params or source.version):
             return source.replace(reward_noise=noise)
-        source, earlier = source.recipe or (source, {})
-        params = earlier | params
+        source, given = source.recipe or (source, {})
+        params = given | params
     source = _canonical(source) if isinstance(source, str) else source
-    own = {name: value for name, value in params.items() if name != "ends_at_limit"}
-    task = _adapted(source, own)
+    if isinstance(earlier, OwnTask) and changed <= set(COMMON_SETTINGS) - set(earlier.settings):
+        task: Task = earlier.with_limit(params)
+    else:
+        task = _adapted(source, {k: x for k, x in params.items() if k != "ends_at_limit"})
     ends = checks.flag("ends_at_limit", params.get("ends_at_limit", task.ends_at_limit))
     if ends and task.time_limit is None:
         raise InputError(f"ends_at_limit needs a time_limit, and {task.name} has none")

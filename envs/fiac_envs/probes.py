@@ -34,7 +34,7 @@ class CodeVersion(str):
 
     def active(self) -> Any:
         """A context in which JAX reuses only the traces that it made of this version."""
-        return _traced_as(str(self))
+        return _traced_as(_traced_as.value + self)
 
 
 class Probe:

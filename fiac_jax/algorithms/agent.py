@@ -39,6 +39,22 @@ SYNONYMS = {
 _OPEN_PARTS = ("critic", "actor_loss", "reward_model", "network")
 
 
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Static:
+    """An agent's static fields. A part that holds arrays can be compared only by identity."""
+
+    values: dict[str, Any]
+
+    def __eq__(self, other: Any) -> bool:
+        try:
+            return self.values == other.values
+        except ValueError:
+            return False
+
+    def __hash__(self) -> int:
+        return hash(tuple(self.values))
+
+
 def _pytree(kind: Any) -> Any:
     """Register an agent's class. Its `actor_loss` is static unless it is a pytree itself."""
 
@@ -47,11 +63,11 @@ def _pytree(kind: Any) -> Any:
         if jax.tree_util.all_leaves([agent.actor_loss]):
             static.add("actor_loss")
         values = {field.name: getattr(agent, field.name) for field in dataclasses.fields(agent)}
-        fixed = tuple((name, values.pop(name)) for name in sorted(static))
+        fixed = _Static({name: values.pop(name) for name in sorted(static)})
         return [(jax.tree_util.GetAttrKey(k), x) for k, x in values.items()], (fixed, tuple(values))
 
     def unflatten(static: Any, leaves: Any) -> Any:
-        return kind(**dict(static[0]), **dict(zip(static[1], leaves, strict=True)))
+        return kind(**static[0].values, **dict(zip(static[1], leaves, strict=True)))
 
     jax.tree_util.register_pytree_with_keys(kind, flatten, unflatten)
     return kind
@@ -142,6 +158,9 @@ class Agent:
         of_parts = [path for path in paths if len(path) == 2 and path[0] in _OPEN_PARTS]
         uses = collections.Counter(path[-1] for path in of_parts)
         found: dict[str, Path] = {path[-1]: path for path in of_parts if uses[path[-1]] == 1}
+        for name in ("critic", "actor_loss"):  # The library's own fields keep their short names.
+            fields = settings.fields_of(getattr(self, name)).items()
+            found |= {word: (name, word) for word, field in fields if "doc" in field.metadata}
         found |= {".".join(path): path for path in paths}
         if ("critic", "feature") in paths:
             found |= {"feature": ("critic", "feature"), "window": ("critic", "feature")}

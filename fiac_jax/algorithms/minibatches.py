@@ -23,7 +23,7 @@ def minibatches(
         memory before its first step.
     """
     num_envs = batch.reward.shape[1]
-    # Where the sequences do not divide evenly, each comes several times with other steps live.
+    # Where the sequences do not divide evenly, each comes several times with other steps counted.
     turns = count // math.gcd(count, num_envs)
     steps = flatten_steps(batch)
 
@@ -34,9 +34,7 @@ def minibatches(
         turn, envs = jnp.divmod(rows, num_envs)
         chosen = look_up(batch, (slice(None), envs))
         has_turn = jnp.arange(len(batch.reward))[:, None] % turns == turn[None]
-        chosen = chosen.replace(
-            live=chosen.live & has_turn, weight=chosen.weight * turns * has_turn
-        )
+        chosen = chosen.replace(weight=chosen.weight * turns * has_turn)
         return _normalized(chosen), look_up(memory, envs)
 
     order = shuffles(key, epochs, num_envs * turns if in_sequences else batch.reward.size)
@@ -44,8 +42,8 @@ def minibatches(
 
 
 def _normalized(batch: Batch) -> Batch:
-    """Give the live steps' advantages a mean of 0 and a standard deviation of 1."""
-    live, advantage = batch.live, batch.advantage
+    """Give the advantages that count a mean of 0 and a standard deviation of 1."""
+    live, advantage = batch.weight > 0, batch.advantage
     count = jnp.maximum(live.sum(dtype=jnp.float32), 1)
     centred = jnp.where(live, advantage - jnp.where(live, advantage, 0).sum() / count, 0)
     return batch.replace(advantage=centred / (jnp.sqrt((centred**2).sum() / count) + 1e-8))

@@ -112,7 +112,7 @@ def made_up_trajectory(
         truncated=truncated,
         final=terminated,
         live=jnp.ones(steps, bool),
-        time=jnp.int32(4 * uniform(*steps)),
+        time=jnp.int32((env.time_limit or 1000) * uniform(*steps) ** 4),
         log_prob=policy.log_prob(action),
         distribution=policy,
         action_mask=jnp.ones((*steps, actions.size), bool) if env.is_masked else None,
@@ -125,7 +125,7 @@ def made_up_trajectory(
 
 def _seeded_trajectory(agent: Agent, env: Task, space: Space | None = None) -> Trajectory:
     seeds = itertools.count()
-    steps = (min(agent.rollout_in(env), _STEPS), _ENVS)
+    steps = (agent.rollout_in(env), min(agent.num_envs, _ENVS))
     space = space or _seen_space(agent, env)
     return made_up_trajectory(
         env, space, steps, lambda *x: jnp.asarray(seeded(*x, seed=next(seeds)))

@@ -9,6 +9,7 @@ from fiac_envs import checks
 from fiac_envs.checks import InputError
 from fiac_envs.env import Env
 from fiac_envs.finite.mdp import FiniteMDP
+from fiac_envs.make import versioned
 from fiac_envs.probes import CodeVersion
 from fiac_envs.spaces import Discrete
 from fiac_envs.task import Task
@@ -68,7 +69,8 @@ def init(agent: Agent, env: Task, key: Array) -> RunnerState:
         1
     """
     check(agent, env)
-    return initial_state(agent, env, checks.key(key), code_version(agent, env))
+    version = CodeVersion(code_version(agent, env) + versioned(env).version)
+    return initial_state(agent, env, checks.key(key), version)
 
 
 def check(agent: Agent, env: Task) -> None:

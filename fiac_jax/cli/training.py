@@ -50,8 +50,10 @@ class Trains(Task):
         if self.checkpoint:
             checks.folder("--checkpoint", self.checkpoint)
         gammas = {agent.reported_gamma for agent in agents}
-        if len(gammas) > 1:  # One table needs one discount.
-            agents = [agent.replace(score_gamma=max(gammas)) for agent in agents]
+        shared = max(gammas)  # One table needs one discount.
+        agents = [
+            x if x.reported_gamma == shared else x.replace(score_gamma=shared) for x in agents
+        ]
         for agent in agents:  # Refuse a bad request before the first agent trains.
             Trainer(Grid(agent, env, self.seeds, grid), self.steps, log_points=1)
         runs = {

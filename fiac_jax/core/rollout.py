@@ -71,8 +71,9 @@ def rollout(
 
     def step(carry: tuple[Running, Episodes, Array], inputs: Any) -> tuple[Any, Trajectory]:
         (now, ended, live), (env_randomness, noise) = carry, inputs
-        obs, mask = jax.vmap(lambda state: (env.observe(state), env.action_mask(state)))(
-            now.env_state
+        obs, mask = (
+            jax.vmap(read, axis_size=num_envs)(now.env_state)
+            for read in (env.observe, env.action_mask)
         )
         memory, action, distribution = act(now.memory, obs, now.time == 0, mask, noise)
         env_state, outcome = jax.vmap(env.advance)(env_randomness, now.env_state, action, now.time)

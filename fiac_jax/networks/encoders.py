@@ -41,7 +41,7 @@ def input_shape(torso: nn.Module, space: Space) -> tuple[int, ...]:
 def reads_frames(torso: nn.Module, space: Space) -> bool:
     """Whether `torso` needs observations in their own shape, and cannot read just any vector."""
     encoder = encoder_of(torso)
-    if isinstance(encoder, MLP | nn.RNNCellBase):
+    if isinstance(encoder, MLP | nn.RNNCellBase) or isinstance(space, Discrete):
         return False
     return _is_frame(space) or getattr(encoder, "reads_parts", False)
 

@@ -37,15 +37,16 @@ def changes(saved: Saved, probes: dict[str, Probe], to_train: bool = False) -> l
         names = [
             name for name in now if name in saved.arrays and differ(saved.arrays[name], now[name])
         ]
-        # Short random episodes miss most of a task, so its constants are compared as well. Another
-        # release of JAX may trace other constants for the same code.
-        is_comparable = to_train and part == "env" and earlier["traced_by"] == _tracer()
+        # Only a schedule can be tried on nearly all of its inputs, so the constants of other code
+        # are compared as well. Another release of JAX may trace other constants for the same code.
+        is_comparable = to_train and part != "schedule" and earlier["traced_by"] == _tracer()
         if names:
             found.append(f"{part} gives other {names[0].split('.')[2]} on the same test inputs")
         elif is_comparable and earlier["constants"] != probe.constants:
-            found.append("env has other constants in its code")
+            found.append(f"{part} has other constants in its code")
     return found
 
 
 def _tracer() -> str:
-    return f"JAX {jax.__version__}, Flax {version('flax')}, gymnax {version('gymnax')}"
+    others = (f"{name} {version(name)}" for name in ("flax", "optax", "gymnax", "fiac-jax"))
+    return ", ".join([f"jax {jax.__version__}", *others])

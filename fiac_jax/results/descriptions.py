@@ -11,6 +11,7 @@ import numpy as np
 import optax
 
 from fiac_envs import checks, spaces
+from fiac_envs.adapters.own import OwnTask
 from fiac_envs.checks import InputError
 from fiac_envs.finite.mdp import FiniteMDP
 from fiac_envs.make import build
@@ -39,6 +40,7 @@ PARTS = {
 ONLY_FOR_TRAINING = ("optimizer", "schedule", "actor_loss")
 _MAX_DEPTH = 8  # It ends any cycle among a user's attributes.
 _MAX_LISTED = 100
+_DATA = (int, float, str, list, tuple, dict, np.ndarray, jax.Array)
 
 
 def describe_agent(agent: Agent) -> Description:
@@ -110,7 +112,14 @@ def rebuild_env(description: Description, own: Any) -> Task:
     source = description["source"]
     if isinstance(source, dict) and own is None:
         raise InputError(f"this was trained in your own {source['own']}: pass it again as env=")
-    params = {name: rebuild(name, value, {}) for name, value in description["params"].items()}
+    given = own.recipe.params if isinstance(own, Task) and own.recipe else {}
+    params = {
+        k: x for k, x in description["params"].items() if k not in given or describe(given[k]) != x
+    }
+    if isinstance(own, type | OwnTask) or dataclasses.is_dataclass(own):
+        # JSON does not say what a list or an object was, and a user's constructor would mind.
+        for name in (name for name, value in params.items() if isinstance(value, list | dict)):
+            raise InputError(f"{name} cannot be rebuilt: pass env=make_env(..., {name}=...) again")
     return build(source if own is None else own, reward_noise=description["reward_noise"], **params)
 
 
@@ -189,7 +198,9 @@ def _stand_in(description: Description, error: InputError) -> Any:
 
 def _attributes(env: Any) -> dict[str, Description]:
     """The class and the data of a user's environment, and of any that it wraps."""
-    found = dict(getattr(env, "__dict__", {}))
+    of_classes = (item for kind in reversed(type(env).__mro__) for item in vars(kind).items())
+    found = {k: x for k, x in of_classes if isinstance(x, _DATA) and not k.startswith("_")}
+    found |= getattr(env, "__dict__", {})
     wrapped = {"wraps": _attributes(found.pop("_env"))} if "_env" in found else {}
 
     def summary(value: Any) -> Description:

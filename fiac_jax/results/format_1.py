@@ -20,6 +20,7 @@ _RENAMED = {
     r"^(group\d+\.model)\.view\.": r"\1.normalizer.",
     r"^(group\d+)\.cursor\.": r"\1.running.",
 }
+_BOOTSTRAPPED = ("DiscountingChain", "BernoulliBandit", "GaussianBandit", "PointRobot", "MetaMaze")
 # CartPole's derived fields kept these values, whatever was set.
 _UNDERIVED = {
     "total_mass": (1.1, {"masscart", "masspole"}),
@@ -93,10 +94,16 @@ def _agent(agent: dict[str, Any], grid: dict[str, Any]) -> dict[str, Any]:
 
 
 def _env(env: dict[str, Any], grid: dict[str, Any]) -> dict[str, Any]:
-    params = env["params"]
-    if env["source"] == "CartPole-v1":
+    """Spell out what the task was then, where the same call now builds another."""
+    params, source = env["params"], env["source"]
+    while isinstance(source, dict):
+        source = source.get("wraps") or source.get("class", "")
+    kind = source.partition("-")[0]
+    if kind == "CartPole":
         kept = {k: x for k, (x, sources) in _UNDERIVED.items() if sources & {*params, *grid}}
         params = kept | params
+    if kind in _BOOTSTRAPPED:
+        params = params | {"ends_at_limit": False}
     return env | {"params": params}
 
 

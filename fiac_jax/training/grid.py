@@ -119,6 +119,10 @@ def _axes(grid: Any) -> dict[str, list[Any]]:
         )
     axes = {}
     for name, values in (grid or {}).items():
+        if name in ("seed", "step"):
+            raise InputError(
+                f"{name} is a dimension of every run: for the environment's, say env.{name}"
+            )
         if isinstance(values, str) or not isinstance(values, Iterable):
             raise InputError(f"grid[{name!r}] must be a list of values, not {checks.short(values)}")
         plain = [value.item() if hasattr(value, "item") else value for value in values]

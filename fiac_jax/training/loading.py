@@ -52,7 +52,7 @@ def load_run(folder: str | os.PathLike[str], **own: Any) -> Run:
     absent = [name for name in descriptions.ONLY_FOR_TRAINING if name not in own]
     for index, points in enumerate(grid.groups):
         point = grid.points[points[0]]
-        version = own_parts.code_version(*point, skip=absent)
+        version = own_parts.code_version(point.agent, point.env, skip=absent)
         shapes = jax.eval_shape(functools.partial(init_model, *point), jax.random.key(0))
         members = (len(points) * len(grid.seeds),)
         model = storage.unflatten(f"group{index}.model", shapes, saved, members)

@@ -185,7 +185,7 @@ def test_minibatches_are_whole_sequences_and_use_each_step_once_an_epoch(num_env
         chosen = [minibatch(indices) for indices in epoch]
         for part, memory in chosen:
             np.testing.assert_array_equal(part.returns, number[:, np.int32(memory)])
-        used = np.concatenate([part.returns[part.live] for part, _ in chosen])
+        used = np.concatenate([part.returns[part.weight > 0] for part, _ in chosen])
         assert sorted(used) == list(range(4 * num_envs))
         assert np.mean([x.mean(x.returns) for x, _ in chosen]) == pytest.approx(number.mean())
 

@@ -1,6 +1,7 @@
 """A user's own parts: what they can do, and that their code is read as it stands now."""
 
 import dataclasses
+import functools
 
 import flax.linen as nn
 import jax
@@ -165,6 +166,38 @@ def test_a_changed_environment_is_used_and_an_unchanged_one_is_not_recompiled(co
     assert score(env) == 140
 
 
+def test_the_pure_layer_follows_a_changed_environment():
+    inner, agent = Paying(), tiny(fj.a2c)
+    env, returns = fj.make_env(Doubled(inner)), []
+    for inner.reward in (1.0, 3.0):
+        returns.append(fj.update(agent, env, fj.init(agent, env, KEY))[1].episode_return)
+    assert returns == [28, 84]
+
+
+def test_parts_with_long_reach_arrays_or_the_librarys_own_field_names_fit():
+    class Embedding(Torso):
+        embed: int = 3
+        reads_parts = True
+
+    @dataclasses.dataclass
+    class Weighted:
+        weights: np.ndarray
+
+        def __call__(self, distribution, batch):
+            return distribution.entropy * self.weights.sum(), {}
+
+    def ahead(steps):
+        return jnp.stack([jnp.pad(steps.reward[k:], ((0, k), (0, 0))) for k in range(20)], -1)
+
+    agents = [
+        fj.fiac(network=Embedding(), embed=5, feature=ahead, actor_loss=Weighted(np.ones(2)))
+        for _ in range(2)
+    ]
+    assert (agents[0].critic.embed, agents[0].network.embed) == (5, 3)
+    assert len(set(map(jax.tree.structure, agents))) == 2
+    jax.eval_shape(lambda: fj.init(agents[0], fj.make_env("HazardGrid"), KEY))
+
+
 def test_the_pure_layer_and_policies_follow_changed_globals():
     def schedule(steps):
         return GLOBALS["rate"]
@@ -200,6 +233,10 @@ def signed_loss(distribution, batch):
     return GLOBALS["sign"] * batch.advantage * distribution.log_prob(batch.action), {}
 
 
+def late_decay(start, rate):
+    return optax.sgd(lambda count: rate * (count < start))
+
+
 def feature(trajectory):
     return trajectory.reward * GLOBALS["rate"]
 
@@ -207,7 +244,7 @@ def feature(trajectory):
 def test_a_checkpoint_refuses_changed_code_and_data_and_takes_a_rewrite(tmp_path, monkeypatch):
     def job(env=None, steps=32, **changes):
         own = {"network": Torso(), "schedule": lambda s: 1 - s / 1e5, "feature": feature}
-        own |= {"optimizer": lambda rate: optax.sgd(rate), "actor_loss": signed_loss}
+        own |= {"optimizer": functools.partial(late_decay, 999), "actor_loss": signed_loss}
         return train(tiny(fj.fiac, **own | changes), env or Maze(), steps, checkpoint=tmp_path)
 
     def maze(**attributes):
@@ -223,6 +260,7 @@ def test_a_checkpoint_refuses_changed_code_and_data_and_takes_a_rewrite(tmp_path
         ("actor_loss gives other .* env gives other rewards", {}, {"sign": -1.0}),
         ("network gives other", {}, {"activation": nn.tanh}),
         ("critic gives other", {}, {"rate": 2.0}),
+        ("optimizer has other constants", {"optimizer": functools.partial(late_decay, 9999)}, {}),
         ("schedule gives other", {"schedule": lambda s: 1 + s / 1e5}, {}),
         ("optimizer gives other", {"optimizer": lambda rate: optax.sgd(rate, 0.9)}, {}),
     ]:

@@ -136,7 +136,6 @@ def test_bad_tables(changes, message):
         ("DiscountingChain-bsuite", {"time_limit": 50}, "deciding reward"),
         ("CliffWalking-v1", {"ends_at_limit": True}, "needs a time_limit"),
         ("Acrobot-v1", {"link_length_2": 2.0}, "never reads link_length_2"),
-        ("CartPole-v1", {"masscart": 2.0, "total_mass": 1.0}, "never reads masscart"),
         ("CartPole-v1", {"time_limit": 5, "max_steps_in_episode": 6}, "not both"),
         ("UmbrellaChain-bsuite", {"chain_length": 200}, "deciding reward"),
     ],

@@ -68,6 +68,30 @@ def test_settings_go_to_the_constructor():
         fj.make_env(Corridor(), prize=2.0)
 
 
+def test_a_constructor_runs_once_and_a_limit_reaches_the_environment(tmp_path):
+    class Bandit(Corridor):
+        def __init__(self, pays):
+            self.pays = pays + np.random.default_rng().uniform()
+
+        def reset(self, key):
+            return None
+
+        def observe(self, state):
+            return 0
+
+        def step(self, key, state, action):
+            return None, self.pays.sum() / self.time_limit, False, {}
+
+    env = fj.make_env(Bandit, pays=np.ones(2))
+    run = train(
+        fj.one_step_ac(), env, 40, seeds=1, grid={"time_limit": [2, 5]}, checkpoint=tmp_path
+    )
+    played = fj.load_run(tmp_path, env=env).policy(time_limit=5).evaluate(episodes=1)
+    np.testing.assert_allclose(run.final(), played["episode_return"].item(), 1e-5)
+    with pytest.raises(fj.InputError, match="pays cannot be rebuilt"):
+        fj.load_run(tmp_path, env=Bandit)
+
+
 def broken(base=Corridor, **members):
     return type("Broken", (base,), members)()
 
@@ -88,6 +112,7 @@ def broken(base=Corridor, **members):
         (broken(observe=lambda _, state: jnp.zeros(3, int)), r"shape \(3,\)"),
         (broken(observe=lambda _, state: state / 2), "whole numbers"),
         (broken(action_mask=lambda _, state: jnp.ones(3, bool)), "the action mask"),
+        (broken(action_mask=lambda _, state: jnp.array([0, -jnp.inf])), "booleans"),
         (broken(Signs, observe=lambda _, state: {"cue": state[1]}), "with the keys"),
         (broken(Signs, action_space=fj.Box(-1, 1, (2,))), "not a Box"),
     ],

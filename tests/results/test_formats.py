@@ -9,6 +9,7 @@ import pytest
 import xarray as xr
 
 import fiac_jax as fj
+from fiac_jax.results import descriptions, format_1
 from tests.helpers import ROOT, train
 from tests.results import released_jobs
 from tests.results.released_jobs import STEPS
@@ -78,3 +79,8 @@ def test_an_old_cartpole_keeps_its_half_applied_length_and_is_not_spliced(jobs, 
     with pytest.raises(fj.InputError, match=r"polemass_length was 0\.05"):
         env = fj.make_env("CartPole-v1", length=0.7)
         train(jobs["pole"][0], env, 2 * STEPS, checkpoint=folder, log_points=2)
+
+
+def test_an_old_task_that_was_bootstrapped_at_its_limit_still_is():
+    old = {"source": "DiscountingChain-bsuite", "reward_noise": 0.0, "params": {}}
+    assert not descriptions.rebuild_env(format_1._env(old, {}), None).ends_at_limit

@@ -176,6 +176,7 @@ def test_any_optimiser_fits():
         ({"agent": fj.a2c}, "brackets"),
         ({"env": "HazardGrid"}, "make_env"),
         ({"grid": {"score_gamma": [0.5, 0.9]}}, "could not be compared"),
+        ({"grid": {"seed": [1, 2]}}, "env.seed"),
         ({"grid": {"ent_coef": [0.1]}}, "did you mean entropy"),
         ({"env": LAKE, "grid": {"success_rate": [0.3, 0.9]}}, "success_rate has no effect"),
         ({"checkpoint": "gs://bucket/run"}, "not the URL"),

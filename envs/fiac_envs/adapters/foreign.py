@@ -23,12 +23,13 @@ class Held:
     """A user's object as a static field. It compares by identity, whatever its own `==` does."""
 
     value: Any
+    original: Any  # of which `value` is a copy with another time limit, or else `value` itself
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Held) and self.value is other.value
+        return isinstance(other, Held) and self.original is other.original
 
     def __hash__(self) -> int:
-        return id(self.value)
+        return id(self.original)
 
 
 @jax.tree_util.register_dataclass
@@ -55,9 +56,7 @@ class Adapter(Task):
         """Short episodes in which each environment leans towards other actions."""
         shape, size = (_PROBE_STEPS, _PROBE_ENVS), self.action_space.size
         leanings = (seeded(*shape, size) + seeded(_PROBE_ENVS, size, seed=1)) / 2
-        return Probe(
-            Adapter._play, self.replace(version=CodeVersion.fresh(), reward_noise=0.0), leanings
-        )
+        return Probe(Adapter._play, self.replace(version=CodeVersion(), reward_noise=0.0), leanings)
 
     def call(self, method: str, *arguments: Any) -> Any:
         """Call the source as its code stood at `version`, converting states on the way."""

@@ -54,7 +54,7 @@ class GymnaxTask(Adapter):
         else:
             env, own, self.version = _with_members(source), (), CodeVersion.fresh()
             self.name = getattr(source, "name", "environment")
-        self.source, self.settings = Held(env), (*own, *_fields(env.default_params))
+        self.source, self.settings = Held(env, env), (*own, *_fields(env.default_params))
         given = {name: value for name, value in settings.items() if name not in own}
         self.params = gymnax_checks.with_derived(_override(env.default_params, given), given)
         self.time_limit = checks.time_limit(getattr(self.params, _LIMIT, None))

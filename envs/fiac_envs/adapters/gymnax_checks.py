@@ -31,13 +31,7 @@ def ends_at_limit(env: Any) -> bool:
 
 def with_derived(params: Any, given: Collection[str]) -> Any:
     """Work out again the fields of CartPole that follow from others, unless they were given."""
-    if not any(kind.__module__.endswith("control.cartpole") for kind in type(params).__mro__):
-        return params
-    derived = {
-        "total_mass": (("masscart", "masspole"), params.masscart + params.masspole),
-        "polemass_length": (("masspole", "length"), params.masspole * params.length),
-    }
-    for name, (sources, value) in derived.items():
+    for name, (sources, value) in _derived(params).items():
         if name not in given and any(source in given for source in sources):
             params = dataclasses.replace(params, **{name: value})
     return params
@@ -49,7 +43,11 @@ def steps_to_reward(env: Any, params: Any) -> int:
 
 def check_read(task: Any, names: Collection[str]) -> None:
     """Refuse a parameter on which neither the action space nor any step depends."""
-    traced = [name for name in sorted(names) if _is_leaf(task.params, name)]
+    # Whoever gives a derived field has taken over the job of applying its sources.
+    by_hand = {
+        x for name, (sources, _) in _derived(task.params).items() if name in names for x in sources
+    }
+    traced = [name for name in sorted(names) if _is_leaf(task.params, name) and name not in by_hand]
     if not traced:
         return
 
@@ -127,6 +125,16 @@ def _ends(task: Any, leanings: Array) -> dict[str, Array]:
         return found | {"limit_terminates": is_folded}
 
     return jax.vmap(episode)(jax.random.split(probe_key(), len(leanings)), leanings)
+
+
+def _derived(params: Any) -> dict[str, tuple[tuple[str, ...], Any]]:
+    """Each field that follows from others: their names, and the value that it should have."""
+    if not any(kind.__module__.endswith("control.cartpole") for kind in type(params).__mro__):
+        return {}
+    return {
+        "total_mass": (("masscart", "masspole"), params.masscart + params.masspole),
+        "polemass_length": (("masspole", "length"), params.masspole * params.length),
+    }
 
 
 def _is_leaf(params: Any, name: str) -> bool:

@@ -1,5 +1,6 @@
 """A user's own `Env` as a task."""
 
+import copy
 import dataclasses
 import inspect
 from typing import Any
@@ -30,12 +31,22 @@ class OwnTask(Adapter):
         for member in ("observation_space", "action_space"):
             if not hasattr(env, member):
                 raise InputError(f"{self.name} must have an {member}")
-        self.source, self.version = Held(env), CodeVersion.fresh()
+        original = env
+        if limit:  # The environment may read its own limit.
+            env = copy.copy(env)
+            vars(env).update(time_limit=checks.time_limit(limit["time_limit"]))
+        self.source, self.version = Held(env, original), CodeVersion.fresh()
         self.observation_space = as_space("observation_space", env.observation_space)
         self.action_space = as_action_space(as_space("action_space", env.action_space))
-        self.time_limit = checks.time_limit(limit.get("time_limit", env.time_limit))
+        self.time_limit = checks.time_limit(env.time_limit)
         self.ends_at_limit = checks.flag("ends_at_limit", env.ends_at_limit)
         self._check_shapes()
+
+    def with_limit(self, params: dict[str, Any]) -> "OwnTask":
+        """The same instance, read again. Its constructor, which may be random, does not rerun."""
+        is_ours = "time_limit" in params and "time_limit" not in self.settings
+        limit = {"time_limit": params["time_limit"]} if is_ours else {}
+        return OwnTask(self.source.original, **limit).replace(settings=self.settings)
 
     def reset(self, key: Array) -> State:
         return self.call("reset", threefry_keys(key, ()))
@@ -86,7 +97,10 @@ class OwnTask(Adapter):
                     f"{self.name}.observe gives {given.dtype} where {self.observation_space} "
                     "holds whole numbers"
                 )
-        self.is_masked = self.shapes("action_mask", state) is not None
+        masks = jax.tree.leaves(self.shapes("action_mask", state))
+        if any(mask.dtype.kind == "f" for mask in masks):
+            raise InputError("the action mask must hold booleans, True where an action is allowed")
+        self.is_masked = bool(masks)
         if (
             self.is_masked
             and jax.eval_shape(self.action_mask, state).size != self.action_space.size

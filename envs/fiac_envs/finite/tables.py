@@ -74,7 +74,10 @@ def thresholds(prob: np.ndarray) -> np.ndarray:
 
 def action_mask(mask: Any, outcomes: Outcomes, start: np.ndarray) -> np.ndarray:
     """`[states, actions]` booleans. A state in which no agent ever acts may allow nothing."""
-    allowed = shaped("action_mask", mask, outcomes.prob.shape[:2]).astype(bool)
+    given = shaped("action_mask", mask, outcomes.prob.shape[:2])
+    allowed = given == 1
+    if (given != allowed).any():
+        raise InputError("action_mask must hold booleans, True where an action is allowed")
     acted_in = start > 0
     acted_in[
         outcomes.next_state[allowed[..., None] & (outcomes.prob > 0) & ~outcomes.terminated]
