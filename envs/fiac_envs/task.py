@@ -68,7 +68,7 @@ class Task(Env, ABC):
         """Return the randomness of `shape` transitions, the resets after them included."""
 
     @abstractmethod
-    def transition(self, draws: Any, state: State, action: Array, time: Any) -> Transition:
+    def transition(self, draws: Any, state: State, action: Array, time: Array | int) -> Transition:
         """Take the step that follows `time` earlier ones in its episode."""
 
     def state_id(self, state: State) -> Array | None:
@@ -79,7 +79,9 @@ class Task(Env, ABC):
         moved = self.transition(self.draw(key, ()), state, action, 0)
         return moved.state, moved.reward, moved.terminated, {}
 
-    def advance(self, draws: Any, state: State, action: Array, time: Any) -> tuple[State, Outcome]:
+    def advance(
+        self, draws: Any, state: State, action: Array, time: Array | int
+    ) -> tuple[State, Outcome]:
         """Take one step, free of reward noise, and start a new episode if this one is over."""
         state, reward, *ends, restart = self.transition(
             draws, state, self.action_space.clip(jnp.asarray(action)), time
@@ -98,7 +100,7 @@ class Task(Env, ABC):
         )
         return onward, outcome
 
-    def is_last_step(self, time: Any) -> Any:
+    def is_last_step(self, time: Array | int) -> Any:
         """Whether the step that follows `time` earlier ones reaches the time limit."""
         return self.time_limit is not None and time + 1 >= self.time_limit
 

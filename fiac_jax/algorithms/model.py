@@ -40,7 +40,9 @@ def step_policy(network: nn.Module, actions: Space, model: Model, steps: int = 0
     """The policy for one step of `[N]` raw observations, to be used on `steps` of them in all."""
     actor = bind(Actor(network, model.normalizer.space, actions), model.params.actor, steps)
 
-    def step(memory: Memory, obs: Value, first: Array, mask: Any) -> tuple[Memory, Distribution]:
+    def step(
+        memory: Memory, obs: Value, first: Array, mask: Array | None
+    ) -> tuple[Memory, Distribution]:
         memory, policy = take(actor(memory, take(model.normalizer(obs), None), first[None]), 0)
         return memory, policy.masked(mask)
 
@@ -53,7 +55,7 @@ def acting(
     """The policy as a rollout of `steps` steps takes it."""
     step = step_policy(network, actions, model, steps)
 
-    def act(memory: Memory, obs: Value, first: Array, mask: Any, noise: Array) -> Any:
+    def act(memory: Memory, obs: Value, first: Array, mask: Array | None, noise: Array) -> Any:
         memory, policy = step(memory, obs, first, mask)
         return memory, policy.sample(noise, greedy), policy
 

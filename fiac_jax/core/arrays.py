@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+Scalar = float | Array  # A setting: a Python number, or a traced one.
 Tree = Any  # A pytree of arrays.
 Params = Any  # A pytree of a network's parameters.
 Memory = Any  # A recurrent network's state, `[N, ...]`. None if it has no memory.

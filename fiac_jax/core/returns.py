@@ -1,12 +1,11 @@
 """The one λ-return."""
 
-from typing import Any
-
 import chex
 import jax
 import jax.numpy as jnp
 from jax import Array
 
+from fiac_jax.core.arrays import Scalar
 from fiac_jax.core.trajectory import Trajectory
 
 
@@ -26,7 +25,7 @@ def lambda_returns(r_t: Array, discount_t: Array, next_t: Array, lambda_t: Array
     return jax.lax.scan(backward, jnp.zeros_like(terms[0][0]), terms, reverse=True)[1]
 
 
-def targets(trajectory: Trajectory, next_t: Array, gamma: Any, lam: Any) -> Array:
+def targets(trajectory: Trajectory, next_t: Array, gamma: Scalar, lam: Scalar) -> Array:
     """λ-returns `[T, N]`, where `next_t` is the critic's estimate of the return after step t.
 
     Nothing follows a `final` step. At a time limit or the rollout's end, there is no next step to

@@ -9,7 +9,7 @@ from jax import Array
 
 from fiac_envs.spaces import Value, forbids_all
 from fiac_envs.task import Task
-from fiac_jax.core.arrays import Memory
+from fiac_jax.core.arrays import Memory, Scalar
 from fiac_jax.core.trajectory import Trajectory
 
 # (memory, observations, first step?, action mask, noise) → memory, actions, their distribution
@@ -48,7 +48,7 @@ def rollout(
     action_noise: Array,
     running: Running,
     key: Array,
-    gamma: Any,
+    gamma: Scalar,
     episodic: bool,
 ) -> tuple[Running, Trajectory, Episodes]:
     """Act for `T` steps in `N` environments.

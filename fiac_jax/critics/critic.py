@@ -8,7 +8,7 @@ from flax import struct
 from jax import Array
 
 from fiac_envs.checks import InputError
-from fiac_jax.core.arrays import Memory, Params
+from fiac_jax.core.arrays import Memory, Params, Scalar
 from fiac_jax.core.trajectory import Trajectory
 
 
@@ -56,7 +56,7 @@ class Critic(struct.PyTreeNode):
         raise InputError(f"{type(self).__name__} must implement predict")
 
     def assess(
-        self, prediction: Prediction, trajectory: Trajectory, gamma: Any, lam: Any
+        self, prediction: Prediction, trajectory: Trajectory, gamma: Scalar, lam: Scalar
     ) -> Assessment:
         """Turn the predictions for a whole rollout into targets, and into the actor's estimates."""
         raise InputError(f"{type(self).__name__} must implement assess")

@@ -10,7 +10,7 @@ from jax import Array
 
 from fiac_envs import checks
 from fiac_envs.checks import InputError
-from fiac_jax.core.arrays import Memory, Params, over_steps, take
+from fiac_jax.core.arrays import Memory, Params, Scalar, over_steps, take
 from fiac_jax.core.returns import targets
 from fiac_jax.core.settings import instance, internal, optional, setting
 from fiac_jax.core.trajectory import Trajectory
@@ -78,7 +78,7 @@ class FutureCritic(Critic):
         )
 
     def assess(
-        self, prediction: Prediction, trajectory: Trajectory, gamma: Any, lam: Any
+        self, prediction: Prediction, trajectory: Trajectory, gamma: Scalar, lam: Scalar
     ) -> Assessment:
         f = jnp.asarray(prediction.action_value)
         next_v = 0.0 if prediction.next_value is None else prediction.next_value

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from fiac_envs import checks
-from fiac_jax.core.arrays import Memory, Params, Tree, over_steps, take
+from fiac_jax.core.arrays import Memory, Params, Scalar, Tree, over_steps, take
 from fiac_jax.core.returns import targets
 from fiac_jax.core.settings import setting
 from fiac_jax.core.trajectory import Trajectory
@@ -51,7 +51,7 @@ class StateCritic(Critic):
         return Prediction(value, next_value, memory=take(memories, -1))
 
     def assess(
-        self, prediction: Prediction, trajectory: Trajectory, gamma: Any, lam: Any
+        self, prediction: Prediction, trajectory: Trajectory, gamma: Scalar, lam: Scalar
     ) -> Assessment:
         next_t = jnp.asarray(prediction.next_value)
         target = targets(trajectory, next_t, gamma, lam)
@@ -67,7 +67,7 @@ class OffsetCritic(StateCritic):
     )
 
     def assess(
-        self, prediction: Prediction, trajectory: Trajectory, gamma: Any, lam: Any
+        self, prediction: Prediction, trajectory: Trajectory, gamma: Scalar, lam: Scalar
     ) -> Assessment:
         faulty = jnp.asarray(prediction.next_value) + self.bootstrap_offset
         return super().assess(prediction._replace(next_value=faulty), trajectory, gamma, lam)

@@ -1,7 +1,6 @@
 """A trained policy, apart from the rest of its agent."""
 
 import dataclasses
-import functools
 import math
 import os
 from collections.abc import Mapping
@@ -18,14 +17,14 @@ from fiac_envs.checks import InputError
 from fiac_envs.finite.mdp import FiniteMDP
 from fiac_envs.make import as_it_stands, versioned
 from fiac_envs.probes import CodeVersion, Probe
-from fiac_envs.spaces import Box, Dict, Discrete, Space, Value, as_mask, forbids_all
+from fiac_envs.spaces import Box, Dict, Discrete, Space, as_mask, forbids_all
 from fiac_envs.task import Task
 from fiac_jax.algorithms.agent import Agent
-from fiac_jax.algorithms.model import ActorCritic, Model, fresh_memory, step_policy
+from fiac_jax.algorithms.model import ActorCritic, Model, fresh_memory
 from fiac_jax.algorithms.own_parts import is_own, network_probe
-from fiac_jax.core.arrays import Memory, take
+from fiac_jax.core.arrays import Memory
 from fiac_jax.networks import normalizers
-from fiac_jax.networks.distributions import Distribution, Gaussian, action_noise
+from fiac_jax.networks.distributions import Distribution, Gaussian
 from fiac_jax.networks.network import Actor, has_memory
 from fiac_jax.results import behaviour, descriptions, evaluation, storage
 
@@ -134,7 +133,7 @@ class Policy:
         self._refuse_if_diverged()
         env = env or self.env or descriptions.rebuild_env(self.env_description, None)
         env = versioned(as_it_stands(env))
-        model = _fitted_to(env, self.model, self.spaces)
+        model = evaluation.fitted_to(env, self.model, self.spaces)
         if self.is_masked and not env.is_masked:
             raise InputError(f"this policy was trained with action masks, and {env.name} has none")
         if max_steps is None and env.time_limit is None:
@@ -185,7 +184,9 @@ class Policy:
                 raise InputError("the mask allows no action")
         elif self.is_masked:
             raise InputError("this policy was trained with action masks: pass this step's as mask=")
-        *result, has_nan = _step(self.network, actions, self.model, key, obs, memory, mask)
+        *result, has_nan = evaluation.step(
+            self.network, actions, self.model, key, obs, memory, mask
+        )
         if _is_known_to_hold(has_nan):
             raise InputError(f"{evaluation.DIVERGED}, or else the observation holds a NaN")
         return result
@@ -222,7 +223,7 @@ def load_policy(
     model = Model(ActorCritic(params, None), normalizer, None, CodeVersion.of(probes.values()))
     if env is not None:
         env = descriptions.rebuild_env(settings["env"], env)
-        _fitted_to(env, model, (observations, actions))
+        evaluation.fitted_to(env, model, (observations, actions))
     return Policy(
         torso,
         (observations, actions),
@@ -238,26 +239,6 @@ def load_policy(
 
 def _probes(network: nn.Module, space: Space) -> dict[str, Probe]:
     return {"network": network_probe(network, space)} if is_own(network) else {}
-
-
-def _fitted_to(env: Task, model: Model, spaces: tuple[Space, Space]) -> Model:
-    """`model` for the observations of `env`. One trained on vectors reads a dict flattened."""
-    (observations, actions), found = spaces, env.observation_space
-    if isinstance(found, Dict) and isinstance(observations, Box):
-        model = model.replace(normalizer=normalizers.Flattener(found, model.normalizer))
-        found = Box(shape=(found.size,))
-
-    def form(space: Space) -> Any:
-        return type(space), space.shape, space.as_floats()
-
-    bounds = [(getattr(x, "low", x), getattr(x, "high", x)) for x in (env.action_space, actions)]
-    if (form(found), form(env.action_space), bounds[0]) != (
-        form(observations),
-        form(actions),
-        bounds[1],
-    ):
-        raise InputError(f"the policy maps {observations} to {actions}, which does not fit {env!r}")
-    return model
 
 
 def _has_diverged(model: Model) -> bool:
@@ -276,37 +257,3 @@ def _is_known_to_hold(condition: Any) -> bool:
 def _for_host(tree: Any) -> Any:
     """NumPy, which Gymnasium wants, unless JAX is tracing."""
     return jax.tree.map(lambda x: x if isinstance(x, jax.core.Tracer) else np.array(x)[()], tree)
-
-
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _step(
-    network: nn.Module,
-    actions: Space,
-    model: Model,
-    key: Any,
-    obs: Value,
-    memory: Memory,
-    mask: Any,
-) -> tuple[Array, Memory, Distribution, Array]:
-    batch = model.normalizer.raw_space.batch_shape(obs)
-
-    def as_rows(x: Array, shape: tuple[int, ...]) -> Array:
-        if x.shape not in (shape, (*batch, *shape)):
-            raise InputError(f"a memory or a mask of shape {x.shape} does not fit a batch {batch}")
-        return jnp.broadcast_to(x, (*batch, *shape)).reshape((math.prod(batch), *shape))
-
-    def step(memory: Memory, obs: Value, mask: Any) -> Any:
-        goes_on = jnp.zeros(jax.tree.leaves(obs)[0].shape[0], bool)
-        return step_policy(network, actions, model)(memory, obs, goes_on, mask)
-
-    one_mask = None if mask is None else np.zeros(actions.size)
-    one = (take(fresh_memory(network, model, 1), 0), model.normalizer.raw_space.zeros(), one_mask)
-    rows = jax.tree.map(lambda x, like: as_rows(x, np.shape(like)), (memory, obs, mask), one)
-    if any(map(jax.export.is_symbolic_dim, batch)):  # A user's network may need a known size.
-        result = jax.vmap(lambda row: take(step(*take(row, None)), 0))(rows)
-    else:
-        result = step(*rows)
-    memory, policy = jax.tree.map(lambda x: x.reshape((*batch, *x.shape[1:])), result)
-    noise = action_noise(jax.random.key(0) if key is None else key, actions, batch)
-    action = policy.sample(noise, greedy=key is None)
-    return actions.clip(action), memory, policy, jnp.isnan(policy.log_prob(action)).any()

@@ -81,7 +81,9 @@ class GymnaxTask(Adapter):
     def observation(self, obs: Any) -> Value:
         return super().observation(_reshaped(self.observation_space, obs))
 
-    def transition(self, draws: Any, state: GymnaxState, action: Array, time: Any) -> Transition:
+    def transition(
+        self, draws: Any, state: GymnaxState, action: Array, time: Array | int
+    ) -> Transition:
         key, restart = draws
         arguments = (key, state.inner, action, self.params)
         if self.has_plain_step:

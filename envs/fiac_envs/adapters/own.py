@@ -58,7 +58,7 @@ class OwnTask(Adapter):
         mask = self.call("action_mask", state)
         return None if mask is None else as_mask(self.action_space, mask).reshape(-1)
 
-    def transition(self, draws: Any, state: State, action: Array, time: Any) -> Transition:
+    def transition(self, draws: Any, state: State, action: Array, time: Array | int) -> Transition:
         key, restart = draws
         state, reward, terminated, _ = self.call("step", key, state, action)
         return Transition(state, reward, terminated, self.is_last_step(time), restart)

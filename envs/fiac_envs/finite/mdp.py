@@ -147,7 +147,7 @@ class FiniteMDP(Task):
         spread = jax.random.normal(jax.random.fold_in(key, 2**31), shape, jnp.float32)
         return choice, self._first_state(first), spread
 
-    def transition(self, draws: Any, state: Array, action: Array, time: Any) -> Transition:
+    def transition(self, draws: Any, state: Array, action: Array, time: Array | int) -> Transition:
         choice, restart, spread = draws
         passed = jnp.asarray(self.thresholds)[state, action] <= choice
         taken = (state, action, passed.sum(dtype=jnp.int32))
