@@ -39,7 +39,7 @@ class Network(nn.Module):
             table = self.param(
                 "table", nn.initializers.zeros, (space.size, self.outputs), jnp.float32
             )
-            return None, jnp.asarray(table)[obs]
+            return None, over_steps(lambda states: jnp.asarray(table)[states], obs)
         memories, hidden = unroll(self.torso, space, memory, obs, first)
         return memories, over_steps(functools.partial(head, outputs=self.outputs), hidden)
 

@@ -72,18 +72,18 @@ def advance(
     """The one training loop, for one member. The first report's sums go on from `totals`."""
     agent, env = member.agent, _own_env(plan.env, member)
 
-    def one_update(_: Array, carry: tuple[RunnerState, Array]) -> tuple[RunnerState, Array]:
+    def one_update(_: Array, carry: tuple[RunnerState, Any]) -> tuple[RunnerState, Any]:
         state, (total, lost) = carry
         state, info = update(agent, env, state)
         # Kahan's sum, because float32 stops counting at 2²⁴.
         addend = jnp.stack(jax.tree.leaves(info)) + lost
-        return state, jnp.stack([total + addend, addend - ((total + addend) - total)])
+        return state, (total + addend, addend - ((total + addend) - total))
 
     def to_log_point(i: Array, carry: tuple[RunnerState, Report]) -> tuple[RunnerState, Report]:
-        start = (carry[0], jnp.where(i == 0, totals, 0))
+        start = (carry[0], tuple(jnp.where(i == 0, totals, 0)))
         state, sums = jax.lax.fori_loop(0, plan.updates[i], one_update, start)
         is_finite = jnp.isfinite(optax.tree.sum(state.model.params))
-        report = Report(sums, is_finite, _probs(agent, env, state, plan.wants_policy[i]))
+        report = Report(jnp.stack(sums), is_finite, _probs(agent, env, state, plan.wants_policy[i]))
         return state, jax.tree.map(lambda rows, x: rows.at[i].set(x), carry[1], report)
 
     blank = blank_report(agent, env, totals.shape[-1])
