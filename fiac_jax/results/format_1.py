@@ -65,7 +65,7 @@ def _run(settings: dict[str, Any], arrays: Arrays) -> tuple[dict[str, Any], Arra
     job = settings["job"]
     grid = dict(job["grid"])
     settings["job"] = job | {"agent": _agent(job["agent"], grid), "env": _env(job["env"], grid)}
-    settings["mixes_discounts"] = len(grid.get("gamma", ())) > 1
+    settings["mixes_discounts"] = "gamma" in grid
     settings["metrics"] = [name[8:] for name in arrays if name.startswith("metrics.")]
     for name in list(arrays):
         if match := re.fullmatch(r"tally(\d+)", name):

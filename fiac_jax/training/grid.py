@@ -33,8 +33,7 @@ class Grid:
         checks.integer("seeds × grid points", np.prod(self.shape, dtype=float), high=MAX_MEMBERS)
         self._for_env = env_settings(self.axes, [agent], env)
         self._envs: dict[tuple, Task] = {(): env}
-        is_one = agent.score_gamma is None and len(self.axes.get("gamma", ())) == 1
-        self.score_by(float(self.axes["gamma"][0] if is_one else agent.reported_gamma))
+        self.score_by(float(agent.reported_gamma))
         by_program = collections.defaultdict(list)
         for index, point in enumerate(self.points):
             leaves, structure = jax.tree.flatten(point)
