@@ -1,6 +1,6 @@
 """What a user's own code did on seeded inputs, kept in a save, to tell later if it has changed."""
 
-from importlib.metadata import version
+from importlib.metadata import distributions
 from typing import Any
 
 import jax
@@ -48,5 +48,6 @@ def changes(saved: Saved, probes: dict[str, Probe], to_train: bool = False) -> l
 
 
 def _tracer() -> str:
-    others = (f"{name} {version(name)}" for name in ("flax", "optax", "gymnax", "fiac-jax"))
+    names = ("flax", "optax", "gymnax", "fiac-jax")
+    others = (f"{name} {found.version}" for name in names for found in distributions(name=name))
     return ", ".join([f"jax {jax.__version__}", *others])
