@@ -1,9 +1,10 @@
-"""The jobs whose saves are kept in `tests/fixtures`. They use only what every release offers."""
+"""The jobs whose saves are kept in `tests/fixtures`. A saved job must never change."""
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from flax import struct
 from gymnax.environments import environment, spaces
 
@@ -70,7 +71,7 @@ def ring():
 
 
 def jobs():
-    """Each is an agent, an environment, a grid, the parts to pass again, and flat observations."""
+    """Format 1: an agent, a task, a grid, the parts to pass again, and flat observations."""
     frames = np.stack([Walk().show(cell) for cell in range(4)])
     parts = [[0.5 * cell, -2.0 * cell, *np.eye(4)[cell]] for cell in range(4)]
     net = {"network": fj.MLP((4,)), **SMALL}
@@ -97,10 +98,60 @@ def jobs():
             np.arange(3),
         ),
         "pole": (
-            fj.ppo(clip=0.1, **net),
+            fj.ppo(clip=0.1, entropy=0.01, **net),
             fj.make_env("CartPole-v1", length=0.7, polemass_length=0.05),
             None,
             {},
             np.linspace(-0.2, 0.2, 8).reshape(2, 4),
         ),
     }
+
+
+class Penalised(struct.PyTreeNode):
+    beta: float = 1.0
+
+    def __call__(self, distribution, batch):
+        kl = batch.distribution.kl(distribution)
+        return self.beta * kl - batch.advantage * distribution.log_prob(batch.action), {"kl": kl}
+
+
+class Squash(nn.Module):
+    @nn.compact
+    def __call__(self, x):
+        return nn.tanh(nn.Dense(3)(x))
+
+
+def with_memory_and_masks():
+    """Format 2: an agent, a task, and the parts to pass again."""
+
+    class Dials(fj.Env):
+        observation_space = {"cell": fj.Discrete(3), "level": fj.Box(0, 9, (2,), np.uint8)}  # noqa: RUF012
+        action_space, time_limit = fj.MultiDiscrete((3, 2)), 5
+
+        def reset(self, key):
+            return jax.random.randint(key, (), 0, 3)
+
+        def observe(self, cell):
+            return {"cell": cell, "level": jnp.array([cell, 9 - cell], jnp.uint8)}
+
+        def action_mask(self, cell):
+            return jnp.arange(3) != cell, jnp.ones(2, bool)
+
+        def step(self, key, cell, action):
+            return action[0], cell * action[1] - 0.5, False, {}
+
+    own = {
+        "network": fj.GRU(3, encoder=Squash()),
+        "feature": lambda steps: steps.reward * steps.time,
+        "actor_loss": Penalised(),
+        "optimizer": lambda rate: optax.rmsprop(rate),
+        "schedule": lambda steps: 1 / (1 + steps / 100),
+    }
+    agent = fj.ppo(critic=fj.FutureCritic(), normalize_obs=True, entropy=0.01, **own, **SMALL)
+    return agent, Dials(), own | {"env": Dials()}
+
+
+def probs_after_one_step(policy):
+    obs, mask = {"cell": 1, "level": [1, 8]}, [True, False, True, True, True]
+    _, memory = policy.step(None, obs, policy.start(), greedy=True, mask=mask)
+    return np.concatenate(policy.probs(obs, memory, mask=mask))

@@ -84,3 +84,21 @@ def test_an_old_cartpole_keeps_its_half_applied_length_and_is_not_spliced(jobs, 
 def test_an_old_task_that_was_bootstrapped_at_its_limit_still_is():
     old = {"source": "DiscountingChain-bsuite", "reward_noise": 0.0, "params": {}}
     assert not descriptions.rebuild_env(format_1._env(old, {}), None).ends_at_limit
+
+
+def test_a_job_of_format_2_opens_acts_and_goes_on(folder):
+    agent, env, own = released_jobs.with_memory_and_masks()
+    fixture = FIXTURES / "format_2"
+    expected = json.loads((fixture / "expected.json").read_text())
+    policies = (
+        fj.load_run(fixture / "run", **own).policy(1, beta=2.0),
+        fj.load_policy(fixture / "policy", own["network"], own["env"]),
+    )
+    for policy in policies:
+        probs = released_jobs.probs_after_one_step(policy)
+        np.testing.assert_allclose(probs, expected["policy"], atol=1e-5)
+    shutil.copytree(fixture / "run", folder)
+    options = {"grid": {"beta": [0.5, 2.0]}, "checkpoint": folder, "log_points": 2}
+    longer = train(agent, env, STEPS + 16, **options)
+    for metric, values in expected["one_more_update"].items():
+        np.testing.assert_allclose(longer.metrics[metric], values, rtol=2e-3)
