@@ -98,7 +98,7 @@ def v_td_ac() -> Agent:
 @_preset
 def ppo() -> Agent:
     """Proximal policy optimisation, with any `critic`."""
-    return MinibatchAgent(actor_loss=PPOLoss(), lam=0.95, entropy=0.01, rollout=128)
+    return MinibatchAgent(actor_loss=PPOLoss(), lam=0.95, entropy=0.025, rollout=128)
 
 
 @_preset
