@@ -1,0 +1,65 @@
+"""The real defaults learn. Each test judges several seeds, far from both success and chance."""
+
+import jax.numpy as jnp
+import pytest
+
+import fiac_jax as fj
+from tests.helpers import ALL_PRESETS, NEURAL, Corridor, Signs, train
+
+
+def assert_learns(agent, env, steps, chance, at_least, seeds=4):
+    """The same agent at a rate of zero plays at random, and must stay near `chance`."""
+    grid = {"learning_rate": [0, agent.learning_rate]}
+    random, trained = fj.iqm(train(agent, env, steps, seeds, grid=grid).final())["iqm"].values
+    assert abs(random - chance) < 0.25 * (at_least - chance)
+    assert trained > at_least
+
+
+@pytest.mark.parametrize("preset", [x for x in ALL_PRESETS if x is not fj.q_td_ac])
+def test_a_preset_finds_the_goal(preset):
+    steps = 20_000 if preset in (fj.ppo, fj.one_step_ac) else 150_000
+    # With γ = 0.9, the uniform policy returns −8.28 and the best one 4.58.
+    assert_learns(preset(score_gamma=0.9), "HazardGrid", steps, chance=-8.28, at_least=3)
+
+
+def test_q_td_ac_walks_the_corridor():
+    # On the hazard grid, about a third of its seeds settle for bumping into a wall.
+    assert_learns(fj.q_td_ac(), Corridor(), 50_000, chance=0.14, at_least=0.8)
+
+
+class Aim(Corridor):
+    observation_space, action_space = fj.Box(shape=(1,)), fj.Box(-2, 2, (2,))
+
+    def observe(self, state):
+        return jnp.ones(1)
+
+    def step(self, key, state, action):
+        return state, -jnp.sum((action - jnp.array([0.5, -1.0])) ** 2), True, {}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("preset", NEURAL)
+def test_continuous_actions_learn(preset):
+    steps = 30_000 if preset is fj.ppo else 400_000
+    assert_learns(preset(), Aim(), steps, chance=-3.1, at_least=-1.5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("preset", "steps"), [(fj.ppo, 40_000), (fj.a2c, 200_000), (fj.fiac, 400_000)]
+)
+def test_the_pole_stays_up(preset, steps):
+    assert_learns(preset(), "CartPole-v1", steps, chance=22, at_least=150)
+
+
+def test_a_cnn_learns_from_a_dict_with_several_masked_choices():
+    # Chance is one of two allowed rows times one of four cues. A masked row would cost 100.
+    assert_learns(fj.ppo(network=fj.CNN((4,), 32)), Signs(), 10_000, chance=1 / 8, at_least=0.8)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("preset", "steps"), [(fj.ppo, 20_000), (fj.a2c, 50_000), (fj.fiac, 200_000)]
+)
+def test_a_gru_remembers(preset, steps):
+    assert_learns(preset(network=fj.GRU(32)), "MemoryChain-bsuite", steps, chance=0, at_least=0.6)
