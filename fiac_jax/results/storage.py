@@ -6,6 +6,8 @@ import json
 import logging
 import os
 import re
+import sys
+import time
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
@@ -128,7 +130,31 @@ def _orbax() -> Iterator[Any]:
             stack.callback(logger.removeFilter, drop)
         from orbax.checkpoint import v1 as ocp  # Slow to import.
 
-        yield ocp
+        with _without_stragglers():
+            yield ocp
+
+
+@contextlib.contextmanager
+def _without_stragglers() -> Iterator[None]:
+    """After a failure, each array still in flight would print that its event loop has closed."""
+    earlier, heard = sys.unraisablehook, [True]
+
+    def hook(unraisable: Any) -> None:
+        if "Event loop is closed" in str(unraisable.exc_value):
+            heard.append(True)
+        else:
+            earlier(unraisable)
+
+    sys.unraisablehook = hook
+    try:
+        yield
+    except Exception:
+        while heard:
+            heard.clear()
+            time.sleep(0.5)
+        raise
+    finally:
+        sys.unraisablehook = earlier
 
 
 def _alone(ocp: Any) -> Any:
