@@ -13,6 +13,7 @@ import tyro
 import fiac_jax as fj
 from benchmarks import study
 from benchmarks.protocol import (
+    POINTS,
     Results,
     Task,
     final,
@@ -51,10 +52,10 @@ def defaults(results):
 
 
 def against_rejax(results):
-    """Both PPOs at `fj.ppo`'s defaults; each final policy then plays 50 fresh episodes."""
+    """Both PPOs with the same settings; each final policy then plays 50 fresh episodes."""
     from benchmarks.peers import rejax_ppo
 
-    agent, seeds, episodes, steps = fj.ppo(), 16, 50, 499_712
+    agent, seeds, episodes, steps = fj.ppo(entropy=0.01), 16, 50, 499_712
 
     def ours(name):
         run = fj.train(agent, fj.make_env(name), steps, seeds, progress=False)
@@ -143,7 +144,9 @@ def held_out(results):
 
     def cell(preset, task):
         def tune_then_measure():
-            return measure(preset(), task, 12, tune(preset(), task, grid, seeds=2))
+            # PPO is the stronger rival on these tasks with less than its default bonus.
+            agent = preset(entropy=0.01) if preset is fj.ppo else preset()
+            return measure(agent, task, 12, tune(agent, task, grid, seeds=2))
 
         return summary(
             results.get(f"tuned {preset.__name__} on noisy {task.name}", tune_then_measure)
@@ -158,9 +161,55 @@ def held_out(results):
     print_table(["task", "noise", "steps", *(preset.__name__ for preset in presets)], rows)
 
 
-def main(part: Literal["defaults", "against_rejax", "noisy", "clean", "held_out"], /):
+class BlindCartPole(fj.Env):
+    """CartPole with its two velocities hidden."""
+
+    observation_space, action_space, time_limit = fj.Box(shape=(2,)), fj.Discrete(2), 500
+
+    def __init__(self):
+        pole = fj.make_env("CartPole-v1")
+        self.reset, self.step, self.whole = pole.reset, pole.step, pole.observe
+
+    def observe(self, state):
+        return self.whole(state)[::2]
+
+
+def memory_and_masks(results):
+    """Defaults but for the network, 8 seeds. On the first two tasks, the MLP is a control."""
+    chain = fj.make_env("MemoryChain-bsuite", memory_length=10)
+    tasks = {
+        "CartPole, velocities hidden": (BlindCartPole(), 1_000_000),
+        "MemoryChain 10": (chain, 500_000),
+        "Taxi, masked": (fj.make_env("Taxi-v4", action_mask=True), 2_000_000),
+        "Breakout-MinAtar": (fj.make_env("Breakout-MinAtar"), 100_000),
+    }
+    rows = []
+    for task, preset, network in [
+        ("CartPole, velocities hidden", fj.ppo, fj.GRU),
+        ("CartPole, velocities hidden", fj.ppo, fj.MLP),
+        *(("MemoryChain 10", preset, fj.GRU) for preset in (fj.ppo, fj.a2c, fj.fiac)),
+        ("MemoryChain 10", fj.a2c, fj.MLP),
+        ("Taxi, masked", fj.ppo, fj.MLP),
+        ("Breakout-MinAtar", fj.ppo, fj.CNN),
+    ]:
+        env, steps = tasks[task]
+        agent = preset(network=network())
+
+        def curves(agent=agent, env=env, steps=steps):
+            run = fj.train(agent, env, steps, 8, log_points=POINTS, progress=False)
+            return {"budget": steps, "curves": run.metric().round(3).values.tolist()}
+
+        record = results.get(f"{preset.__name__} with {network.__name__} on {task}", curves)
+        worst = f"{float(final(record).min()):.3g}"
+        rows.append([task, preset.__name__, network.__name__, f"{steps:,}", summary(record), worst])
+    print_table(["task", "agent", "network", "steps", "final return", "worst seed"], rows)
+
+
+def main(
+    part: Literal["defaults", "against_rejax", "noisy", "clean", "held_out", "memory_and_masks"], /
+):
     """Run one part."""
-    parts = (defaults, against_rejax, noisy, clean, held_out)
+    parts = (defaults, against_rejax, noisy, clean, held_out, memory_and_masks)
     next(run for run in parts if run.__name__ == part)(Results("learning"))
 
 
