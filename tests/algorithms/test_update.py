@@ -75,8 +75,10 @@ def changes_the_result(preset, names):
         value = OTHER_VALUES[name]
         if isinstance(value, bool):
             value = not functools.reduce(getattr, agent.keywords[name], agent)
-        elif name in ("critic", "reward_model") and value == getattr(agent, name):
-            value = fj.StateCritic() if name == "critic" else None
+        elif name == "critic":
+            value = fj.StateCritic(one_step=preset is not fj.one_step_ac)
+        elif value == getattr(agent, name, None):
+            value = None
         try:
             after = params_after(agent.replace(**{name: value}))
         except fj.InputError:
