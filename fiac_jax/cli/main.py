@@ -14,6 +14,7 @@ from fiac_jax.cli.audit import Audit
 from fiac_jax.cli.bench import Bench
 from fiac_jax.cli.lesson import Lesson
 from fiac_jax.cli.training import Compare, Train
+from fiac_jax.training.interrupts import interruptible
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -29,10 +30,12 @@ def main(arguments: Sequence[str] | None = None) -> None:
     )
     os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", platformdirs.user_cache_dir("fiac_jax"))
     try:
-        command.run()
+        with interruptible():
+            command.run()
     except (InputError, OSError) as error:
         print(f"fiac: {error}", file=sys.stderr)
         sys.exit(2)
     except KeyboardInterrupt as stop:
-        print(f"fiac: stopped{': ' * bool(stop.args)}{stop}", file=sys.stderr)
-        sys.exit(130)
+        print(f"fiac: stopped{': ' * bool(stop.args)}{stop}", file=sys.stderr, flush=True)
+        # A process that ends in the usual way first waits for any compilation.
+        (os._exit if arguments is None else sys.exit)(130)

@@ -16,6 +16,7 @@ from fiac_jax.results.run import Run
 from fiac_jax.training import placement
 from fiac_jax.training.checkpoints import Checkpoints
 from fiac_jax.training.grid import Grid
+from fiac_jax.training.interrupts import interruptible
 from fiac_jax.training.progress import progress_bar
 from fiac_jax.training.trainer import Trainer, labelled
 
@@ -27,6 +28,7 @@ _CALL_SECONDS = 1.0
 _MAX_UPDATES_A_CALL = 2**31 - 1
 
 
+@interruptible()
 def train(
     agent: Agent,
     env: Env,

@@ -1,5 +1,6 @@
 """A run in progress: what it trains, how far it has come, and its saved form."""
 
+import atexit
 import functools
 import time
 import warnings
@@ -147,12 +148,14 @@ class Trainer:
 
     def _compile(self) -> None:
         started = time.perf_counter()
-        # XLA cannot be interrupted. These threads are daemons, so Ctrl-C need not wait for it.
+        # XLA cannot be interrupted. Unlike an executor, this pool lets Ctrl-C pass without waiting.
         with ThreadPool(len(placement.threads())) as pool:
+            atexit.register(pool.join)  # Python would abort if it shut down under a compilation.
             for task in [x for group in self.groups for x in group.compile(pool, self.done == 0)]:
                 while not task.ready():
                     task.wait(0.1)  # A signal that reaches another thread wakes no endless wait.
                 task.get()
+            atexit.unregister(pool.join)
         spent = self.timing.compile_s + time.perf_counter() - started
         self.timing = self.timing._replace(compile_s=spent)
 

@@ -231,6 +231,21 @@ def test_a_signal_during_compilation_does_not_wait_for_it(folder, monkeypatch):
     assert not any(compiled)
 
 
+def test_an_interrupt_that_lands_in_a_finaliser_still_stops_training():
+    class Interrupted:
+        def __del__(self):
+            raise KeyboardInterrupt
+
+    def drop_one(_):
+        Interrupted()
+        time.sleep(0.5)
+
+    earlier = signal.signal(signal.SIGINT, signal.default_int_handler)
+    with pytest.raises(KeyboardInterrupt):
+        train(**JOB, callback=drop_one)
+    signal.signal(signal.SIGINT, earlier)
+
+
 SWEEP = """
     import sys, fiac_jax as fj
     from fiac_jax.results import storage
