@@ -1,6 +1,8 @@
 """The real defaults learn. Each test judges several seeds, far from both success and chance."""
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 
 import fiac_jax as fj
@@ -50,6 +52,30 @@ def test_continuous_actions_learn(preset):
 )
 def test_the_pole_stays_up(preset, steps):
     assert_learns(preset(), "CartPole-v1", steps, chance=22, at_least=150)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("preset", "updates"), [(fj.a2c, 600), (fj.ppo, 60)])
+def test_an_optimum_inside_the_bounds_is_found_from_a_start_at_the_bound(preset, updates):
+    agent, env = preset(), fj.make_env(Aim())
+
+    def at_the_bound(path, leaf):
+        return leaf + 2 * jax.tree_util.keystr(path).endswith("['output']['head']['bias']")
+
+    def greedy(state):
+        return fj.Policy.of(agent, env, state.model).act(None, [1.0], greedy=True)
+
+    def first_and_last(key):
+        state = jax.tree.map_with_path(
+            lambda path, x: at_the_bound(path, x) if path[0].name == "model" else x,
+            fj.init(agent, env, key),
+        )
+        last = jax.lax.fori_loop(0, updates, lambda _, x: fj.update(agent, env, x)[0], state)
+        return greedy(state), greedy(last)
+
+    first, last = jax.jit(jax.vmap(first_and_last))(jax.random.split(jax.random.key(0), 5))
+    np.testing.assert_allclose(first, 2, atol=0.05)
+    np.testing.assert_allclose(np.median(last, axis=0), [0.5, -1], atol=0.4)
 
 
 def test_a_cnn_learns_from_a_dict_with_several_masked_choices():
