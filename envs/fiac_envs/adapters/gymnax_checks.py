@@ -70,29 +70,31 @@ def check_read(task: Any, names: Collection[str]) -> None:
             raise InputError(f"{task.name} never reads {name}, so setting it would have no effect")
 
 
-def check_final_observation(name: str, obs: Any, final: Any, is_off: bool = False) -> None:
-    """Raise if `final`, a step's `final_observation`, is not in the form of its `obs`."""
-    if is_off or [x.shape for x in jax.tree.leaves(obs)] != [
-        x.shape for x in jax.tree.leaves(final)
-    ]:
-        raise InputError(
-            f"in the middle of an episode, {name} gives an info['final_observation'] that is not "
-            "its observation: a wrapper that changes observations must change that one too"
-        )
+def check_final_observation(name: str, obs: Any, final: Any) -> None:
+    """Raise if `final`, a step's `final_observation`, does not have the shapes of its `obs`."""
+    if [x.shape for x in jax.tree.leaves(obs)] != [x.shape for x in jax.tree.leaves(final)]:
+        raise _final_observation_error(name)
 
 
 def check_episode_ends(task: Any) -> None:
     """Run a few steps of a user's environment, to see that it reports how episodes end."""
     found = Probe(_ends, task, seeded(8, 8, task.action_space.size)).outputs
     goes_on = found["goes_on"]
-    is_off = differ(found["onward"][goes_on], found["final"][goes_on])
-    check_final_observation(task.name, None, None, is_off)
+    if differ(found["onward"][goes_on], found["final"][goes_on]):
+        raise _final_observation_error(task.name)
     if found["limit_terminates"].any() and not task.ends_at_limit:
         raise InputError(
             f"{task.name} folds max_steps_in_episode into `terminated`, so the time limit would be "
             "learned as an end. Leave the limit out of step_env, as gymnax 1.1 does; or, if it is "
             "part of the task, pass ends_at_limit=True"
         )
+
+
+def _final_observation_error(name: str) -> InputError:
+    return InputError(
+        f"in the middle of an episode, {name} gives an info['final_observation'] that is not "
+        "its observation: a wrapper that changes observations must change that one too"
+    )
 
 
 def _ends(task: Any, leanings: Array) -> dict[str, Array]:
