@@ -5,6 +5,7 @@ from .algorithms.presets import a2c as a2c
 from .algorithms.presets import factored_fiac as factored_fiac
 from .algorithms.presets import fiac as fiac
 from .algorithms.presets import one_step_ac as one_step_ac
+from .algorithms.presets import paper_fiac as paper_fiac
 from .algorithms.presets import ppo as ppo
 from .algorithms.presets import q_td_ac as q_td_ac
 from .algorithms.presets import v_td_ac as v_td_ac

@@ -17,6 +17,7 @@ from fiac_envs.spaces import Discrete
 from fiac_jax.algorithms import update
 from fiac_jax.algorithms.model import ActorCritic
 from fiac_jax.algorithms.state import init_model
+from fiac_jax.networks.normalizers import Standardizer
 
 ROOT = Path(__file__).parent.parent
 TINY = {"network": fj.MLP((8,)), "num_envs": 2, "rollout": 8}
@@ -72,6 +73,8 @@ def trajectory_with(terminated, truncated, seed=0):
         next_state_id=None,
         distribution=None,
         action_mask=None,
+        reward_scale=jnp.ones(shape),
+        value_scale=jnp.ones(shape),
         observation_space=Discrete(6),
         action_space=Discrete(3),
     )
@@ -98,7 +101,11 @@ def random_params(agent, env):
 def shaken_state(agent, env):
     """A state whose networks give outputs that depend on their inputs."""
     state = fj.init(agent, env, KEY)
-    return state.replace(model=state.model.replace(params=random_params(agent, env)))
+    normalizer = state.model.normalizer
+    if isinstance(normalizer, Standardizer):
+        normalizer = normalizer.replace(variance=normalizer.variance + 4)
+    model = state.model.replace(params=random_params(agent, env), normalizer=normalizer)
+    return state.replace(model=model)
 
 
 def assert_close(actual, expected, tolerance=1e-4):

@@ -17,16 +17,11 @@ def assert_learns(agent, env, steps, chance, at_least, seeds=4):
     assert trained > at_least
 
 
-@pytest.mark.parametrize("preset", [x for x in ALL_PRESETS if x is not fj.q_td_ac])
+@pytest.mark.parametrize("preset", ALL_PRESETS)
 def test_a_preset_finds_the_goal(preset):
-    steps = 20_000 if preset in (fj.ppo, fj.one_step_ac) else 150_000
+    steps = 40_000 if preset in (fj.ppo, fj.one_step_ac) else 150_000
     # With γ = 0.9, the uniform policy returns −8.28 and the best one 4.58.
     assert_learns(preset(score_gamma=0.9), "HazardGrid", steps, chance=-8.28, at_least=3)
-
-
-def test_q_td_ac_walks_the_corridor():
-    # On the hazard grid, about a third of its seeds settle for bumping into a wall.
-    assert_learns(fj.q_td_ac(), Corridor(), 50_000, chance=0.14, at_least=0.8)
 
 
 class Aim(Corridor):
@@ -48,26 +43,26 @@ def test_continuous_actions_learn(preset):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("preset", "steps"), [(fj.ppo, 40_000), (fj.a2c, 200_000), (fj.fiac, 400_000)]
+    ("preset", "steps"), [(x, 80_000 if x is fj.ppo else 250_000) for x in NEURAL]
 )
 def test_the_pole_stays_up(preset, steps):
-    assert_learns(preset(), "CartPole-v1", steps, chance=22, at_least=150)
+    assert_learns(preset(), "CartPole-v1", steps, chance=22, at_least=300)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("preset", "updates"), [(fj.a2c, 600), (fj.ppo, 60)])
-def test_an_optimum_inside_the_bounds_is_found_from_a_start_at_the_bound(preset, updates):
-    agent, env = preset(), fj.make_env(Aim())
+@pytest.mark.parametrize("preset", NEURAL)
+def test_an_optimum_inside_the_bounds_is_found_from_a_start_far_past_a_bound(preset):
+    agent, env, updates = preset(), fj.make_env(Aim()), 60 if preset is fj.ppo else 1000
 
-    def at_the_bound(path, leaf):
-        return leaf + 2 * jax.tree_util.keystr(path).endswith("['output']['head']['bias']")
+    def past_the_bound(path, leaf):  # Seven deviations out, so that every action is clipped.
+        return leaf + 8 * jax.tree_util.keystr(path).endswith("['output']['head']['bias']")
 
     def greedy(state):
         return fj.Policy.of(agent, env, state.model).act(None, [1.0], greedy=True)
 
     def first_and_last(key):
         state = jax.tree.map_with_path(
-            lambda path, x: at_the_bound(path, x) if path[0].name == "model" else x,
+            lambda path, x: past_the_bound(path, x) if path[0].name == "model" else x,
             fj.init(agent, env, key),
         )
         last = jax.lax.fori_loop(0, updates, lambda _, x: fj.update(agent, env, x)[0], state)
@@ -80,12 +75,12 @@ def test_an_optimum_inside_the_bounds_is_found_from_a_start_at_the_bound(preset,
 
 def test_a_cnn_learns_from_a_dict_with_several_masked_choices():
     # Chance is one of two allowed rows times one of four cues. A masked row would cost 100.
-    assert_learns(fj.ppo(network=fj.CNN((4,), 32)), Signs(), 10_000, chance=1 / 8, at_least=0.8)
+    assert_learns(fj.ppo(network=fj.CNN((4,), 32)), Signs(), 20_000, chance=1 / 8, at_least=0.8)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("preset", "steps"), [(fj.ppo, 20_000), (fj.a2c, 50_000), (fj.fiac, 200_000)]
+    ("preset", "steps"), [(fj.ppo, 40_000), (fj.a2c, 80_000), (fj.fiac, 200_000)]
 )
 def test_a_gru_remembers(preset, steps):
     assert_learns(preset(network=fj.GRU(32)), "MemoryChain-bsuite", steps, chance=0, at_least=0.6)

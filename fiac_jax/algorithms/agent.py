@@ -102,18 +102,23 @@ class Agent:
         "The torso. The actor and each of the critic's networks have their own copy.",
         static=True,
     )
-    learning_rate: float = setting(1e-3, non_negative, "The actor's rate.")
+    learning_rate: float = setting(5e-4, non_negative, "The actor's rate.")
     critic_learning_rate: float | None = setting(
-        None, optional(non_negative), "The critic's rate. None follows `learning_rate`."
+        None,
+        optional(non_negative),
+        "The critic's rate. None means `critic_rate_ratio` times `learning_rate`.",
+    )
+    critic_rate_ratio: float = setting(
+        3.0, non_negative, "The critic's rate over the actor's, unless it has one of its own."
     )
     gamma: float = setting(0.99, fraction, "The discount that the agent learns with.")
     score_gamma: float | None = setting(
         None, optional(fraction), "The discount of reported returns. None follows `gamma`."
     )
     lam: float = setting(0.9, fraction, "The λ of the λ-return, and so of GAE.")
-    entropy: float = setting(2.5e-3, non_negative, "The weight of the entropy bonus.")
+    entropy: float = setting(0.02, non_negative, "The weight of the entropy bonus.")
     max_grad_norm: float | None = setting(
-        0.5,
+        1.0,
         optional(checks.positive),
         "The actor's and the critic's gradients are each clipped to it.",
     )
@@ -146,7 +151,22 @@ class Agent:
         static=True,
     )
     normalize_obs: bool = setting(
-        False, checks.flag, "Standardise observations by their running statistics.", static=True
+        True,
+        checks.flag,
+        "Standardise observations by their running statistics. An index is embedded either way.",
+        static=True,
+    )
+    normalize_returns: bool = setting(
+        True,
+        checks.flag,
+        "Learn values and advantages in units of the running size of returns and rewards.",
+        static=True,
+    )
+    normalize_actions: bool = setting(
+        True,
+        checks.flag,
+        "Learn continuous actions from −1 to 1, with a penalty for leaving their bounds.",
+        static=True,
     )
     preset: str = internal("agent")
     rollout_is_default: bool = internal(True)
@@ -170,6 +190,12 @@ class Agent:
     def reported_gamma(self) -> Any:
         return self.gamma if self.score_gamma is None else self.score_gamma
 
+    @property
+    def rates(self) -> tuple[Any, Any]:
+        """The actor's and the critic's."""
+        rate, own = self.learning_rate, self.critic_learning_rate
+        return rate, self.critic_rate_ratio * rate if own is None else own
+
     def replace(self, **given: Any) -> Self:
         """Return this agent with other settings, of its own or of its parts. Each is checked."""
         own: dict[Path, Any] = {
@@ -185,6 +211,9 @@ class Agent:
                 raise InputError(f"give {' or '.join(both)}, not both: they set the same thing")
             inner[path] = _window(given[name]) if name == "window" else given[name]
         agent = settings.changed(agent, inner)
+        is_ignored = agent.critic_learning_rate is not None and "critic_learning_rate" not in given
+        if is_ignored and "critic_rate_ratio" in given:
+            raise InputError("critic_rate_ratio has no effect unless critic_learning_rate is None")
         if self.critic.td_safe and not agent.critic.td_safe and "lam" not in given:
             agent = dataclasses.replace(agent, lam=1.0)
         is_default = self.rollout_is_default and "rollout" not in given

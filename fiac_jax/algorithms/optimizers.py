@@ -54,8 +54,6 @@ def descend(
 ) -> tuple[ActorCritic, ActorCritic, Array]:
     """Returns new parameters and optimiser states, and the actor's gradient norm, unclipped."""
     factor = 1.0 if agent.schedule is None else agent.schedule(steps)
-    critic_rate = agent.critic_learning_rate
-    rates = (agent.learning_rate, agent.learning_rate if critic_rate is None else critic_rate)
 
     def step(rate: Any, params: Any, opt_state: Any, grads: Any) -> tuple[Any, Any, Array]:
         norm = optax.tree.norm(grads)
@@ -70,5 +68,6 @@ def descend(
             norm,
         )
 
-    new_params, new_state, norms = zip(*map(step, rates, params, opt_state, grads), strict=True)
+    stepped = map(step, agent.rates, params, opt_state, grads)
+    new_params, new_state, norms = zip(*stepped, strict=True)
     return ActorCritic(*new_params), ActorCritic(*new_state), norms[0]

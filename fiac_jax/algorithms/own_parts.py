@@ -21,7 +21,7 @@ from fiac_envs.spaces import Space
 from fiac_envs.task import Task
 from fiac_jax.algorithms.agent import Agent
 from fiac_jax.algorithms.losses import averaged
-from fiac_jax.algorithms.model import normalizer_for
+from fiac_jax.algorithms.model import action_space_for, normalizer_for
 from fiac_jax.algorithms.optimizers import check_optimizer
 from fiac_jax.core.arrays import Tree, take
 from fiac_jax.core.settings import values_of
@@ -93,10 +93,10 @@ def check_rows(network: nn.Module, probe: Probe) -> None:
 
 
 def made_up_trajectory(
-    env: Task, space: Space, steps: tuple[int, int], uniform: Callable[..., Any]
+    env: Task, spaces: tuple[Space, ...], steps: tuple[int, int], uniform: Callable[..., Any]
 ) -> Trajectory:
-    """A rollout with observations of `space`, from a source of numbers between 0 and 1."""
-    actions = env.action_space
+    """A rollout in `spaces` of observations and actions, from a source of numbers from 0 to 1."""
+    space, actions = spaces
     terminated, truncated = uniform(2, *steps) > 0.9
     states = None
     if isinstance(env, FiniteMDP):
@@ -118,17 +118,19 @@ def made_up_trajectory(
         action_mask=jnp.ones((*steps, actions.size), bool) if env.is_masked else None,
         state_id=None if states is None else states[0],
         next_state_id=None if states is None else states[1],
+        reward_scale=jnp.ones(steps, jnp.float32),
+        value_scale=jnp.ones(steps, jnp.float32),
         observation_space=space,
         action_space=actions,
     )
 
 
-def _seeded_trajectory(agent: Agent, env: Task, space: Space | None = None) -> Trajectory:
+def _seeded_trajectory(agent: Agent, env: Task, *spaces: Space) -> Trajectory:
     seeds = itertools.count()
     steps = (agent.rollout_in(env), min(agent.num_envs, _ENVS))
-    space = space or _seen_space(agent, env)
+    spaces = spaces or (_seen_space(agent, env), action_space_for(agent, env))
     return made_up_trajectory(
-        env, space, steps, lambda *x: jnp.asarray(seeded(*x, seed=next(seeds)))
+        env, spaces, steps, lambda *x: jnp.asarray(seeded(*x, seed=next(seeds)))
     )
 
 
@@ -164,7 +166,7 @@ def _actor_loss_probe(agent: Agent, env: Task) -> Probe:
         )
 
         def loss(output: Array, log_std: Array) -> Array:
-            policy = distributions.of(env.action_space, output, lambda *_: log_std)
+            policy = distributions.of(steps.action_space, output, lambda *_: log_std)
             return averaged("actor_loss", own.actor_loss(policy, batch), batch)[0]
 
         output = jnp.asarray(2 * seeded(*reward.shape, env.action_space.size, seed=99))
@@ -175,7 +177,7 @@ def _actor_loss_probe(agent: Agent, env: Task) -> Probe:
 
 def _reward_model_probe(agent: Agent, env: Task) -> Probe:
     def outputs(model: Any, env: Task) -> dict[str, Array]:
-        trajectory = _seeded_trajectory(agent, env, env.observation_space)
+        trajectory = _seeded_trajectory(agent, env, env.observation_space, env.action_space)
         stats = model.init(jax.random.key(0, impl="philox4x32"), env, trajectory)
         return {"rewards": model.predict(model.updated(stats, trajectory), trajectory)}
 

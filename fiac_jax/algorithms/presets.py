@@ -18,8 +18,11 @@ from fiac_jax.critics.state import OffsetCritic, StateCritic
 from fiac_jax.networks.torsos import MLP, Table
 
 PRESETS: dict[str, Callable[..., Agent]] = {}
-# An actor that trusts F or Q alone collapses onto one action if it outruns that critic.
-_CAUTIOUS: dict[str, Any] = {"learning_rate": 5e-4, "lam": 0.6}
+IN_TASK_UNITS: dict[str, Any] = {
+    "normalize_obs": False,
+    "normalize_returns": False,
+    "normalize_actions": False,
+}
 
 
 def declared(agent: Agent) -> dict[str, tuple[Any, str]]:
@@ -70,10 +73,29 @@ def factored_fiac() -> Agent:
 def fiac() -> Agent:
     """Future-Informed Actor-Critic: the advantage is `F(s, a, z) − V(s)`.
 
-    The paper's form is `fiac(episodic=True, baseline=False, num_envs=1, max_grad_norm=None,
-    embed=32, network=MLP((256, 256, 256), layer_norm=True))`.
+    `paper_fiac` is the algorithm as it was published.
     """
-    return Agent(FutureCritic(), **_CAUTIOUS)
+    return Agent(FutureCritic(), learning_rate=7e-4, critic_rate_ratio=2.0, lam=0.6, entropy=0.04)
+
+
+@_preset
+def paper_fiac() -> Agent:
+    """The paper's Algorithm 1 with its networks: one episode an update, and no baseline.
+
+    It learns in the task's own units, so its rate and its entropy bonus need tuning for each task.
+    """
+    return Agent(
+        FutureCritic(embed=32),
+        network=MLP((256, 256, 256), layer_norm=True),
+        learning_rate=2.5e-4,
+        critic_rate_ratio=1.0,
+        entropy=1e-3,
+        max_grad_norm=None,
+        num_envs=1,
+        baseline=False,
+        episodic=True,
+        **IN_TASK_UNITS,
+    )
 
 
 @_preset
@@ -85,20 +107,27 @@ def a2c() -> Agent:
 @_preset
 def q_td_ac() -> Agent:
     """The advantage is `Q(s, a) − V(s)`: it is `fiac` with no feature."""
-    return Agent(FutureCritic(feature=None), **_CAUTIOUS)
+    return Agent(FutureCritic(feature=None), lam=0.6, entropy=0.05)
 
 
 @_preset
 def v_td_ac() -> Agent:
     """The advantage is the one-step TD error, `r + γV(s′) − V(s)`."""
-    # Without LayerNorm, V rises fastest at extreme observations, and the actor goes after those.
-    return Agent(StateCritic(one_step=True), network=MLP(layer_norm=True))
+    return Agent(StateCritic(one_step=True))
 
 
 @_preset
 def ppo() -> Agent:
     """Proximal policy optimisation, with any `critic`."""
-    return MinibatchAgent(actor_loss=PPOLoss(), lam=0.95, entropy=0.025, rollout=128)
+    return MinibatchAgent(
+        actor_loss=PPOLoss(),
+        learning_rate=1e-3,
+        critic_rate_ratio=2.0,
+        lam=0.95,
+        entropy=0.025,
+        num_envs=8,
+        rollout=128,
+    )
 
 
 @_preset
@@ -110,6 +139,7 @@ def one_step_ac() -> Agent:
         optimizer=optax.sgd,
         learning_rate=0.1,
         critic_learning_rate=0.2,
+        critic_rate_ratio=1.0,
         gamma=0.9,
         lam=0.0,
         entropy=0.0,
@@ -117,4 +147,5 @@ def one_step_ac() -> Agent:
         num_envs=1,
         rollout=1,
         discount_weighting=True,
+        **IN_TASK_UNITS,
     )

@@ -11,18 +11,24 @@ from fiac_envs.env import Env
 from fiac_envs.finite.mdp import FiniteMDP
 from fiac_envs.make import versioned
 from fiac_envs.probes import CodeVersion
-from fiac_envs.spaces import Discrete
+from fiac_envs.spaces import Discrete, Space
 from fiac_envs.task import Task
 from fiac_jax.algorithms.agent import Agent, MinibatchAgent
-from fiac_jax.algorithms.model import ActorCritic, Model, fresh_memory, normalizer_for
+from fiac_jax.algorithms.model import (
+    ActorCritic,
+    Model,
+    action_space_for,
+    fresh_memory,
+    normalizer_for,
+)
 from fiac_jax.algorithms.optimizers import init_optimizers
 from fiac_jax.algorithms.own_parts import code_version, made_up_trajectory
+from fiac_jax.algorithms.scales import Scales
 from fiac_jax.core.arrays import Memory, take
 from fiac_jax.core.keys import independent_keys
 from fiac_jax.core.rollout import Running, start
 from fiac_jax.core.trajectory import Trajectory
 from fiac_jax.networks.network import Actor, has_memory
-from fiac_jax.networks.normalizers import Normalizer
 from fiac_jax.networks.torsos import Table
 
 _MAX_BATCH = 2**31 - 1
@@ -94,8 +100,6 @@ def check(agent: Agent, env: Task) -> None:
     is_index = isinstance(env.observation_space, Discrete)
     if is_table and not (is_index or isinstance(env, FiniteMDP)):
         raise InputError(f"a table needs a finite MDP, and {env.name} is not one")
-    if agent.normalize_obs and (is_table or is_index):
-        raise InputError("normalize_obs needs continuous observations and a network, not an index")
     if agent.reward_model is not None and has_memory(agent.network):
         raise InputError(
             "a reward_model cannot be used with a network that has memory: it sees one transition, "
@@ -120,7 +124,7 @@ def initial_state(agent: Agent, env: Task, key: Array, version: CodeVersion) -> 
 
 
 def init_model(agent: Agent, env: Task, key: Array) -> Model:
-    normalizer = normalizer_for(agent, env)
+    normalizer, actions = normalizer_for(agent, env), action_space_for(agent, env)
 
     # Batched QR factorisations can deadlock in LAPACK, so seeds take turns even under `vmap`.
     @jax.custom_batching.sequential_vmap
@@ -133,24 +137,27 @@ def init_model(agent: Agent, env: Task, key: Array) -> Model:
         )
 
     keys = jax.random.split(key, 3)
-    params = init_params(agent, _blank(agent, env, normalizer), keys[:2])
-    if agent.reward_model is None:
-        return Model(params, normalizer, None)
-    raw = _blank(agent, env, Normalizer(env.observation_space))
-    return Model(params, normalizer, agent.reward_model.init(keys[2], env, raw))
+    raw = _blank(agent, env, env.observation_space, env.action_space)
+    return Model(
+        init_params(agent, _blank(agent, env, normalizer.space, actions), keys[:2]),
+        normalizer,
+        actions,
+        Scales.of(agent.num_envs) if agent.normalize_returns else None,
+        agent.reward_model and agent.reward_model.init(keys[2], env, raw),
+    )
 
 
-def _blank(agent: Agent, env: Task, normalizer: Normalizer) -> Trajectory:
+def _blank(agent: Agent, env: Task, *spaces: Space) -> Trajectory:
     """A rollout of zeros, for its shapes."""
     steps = (agent.rollout_in(env), agent.num_envs)
-    return made_up_trajectory(env, normalizer.space, steps, lambda *shape: jnp.zeros(shape, "f4"))
+    return made_up_trajectory(env, spaces, steps, lambda *shape: jnp.zeros(shape, "f4"))
 
 
 def _critic_memory(agent: Agent, env: Task, model: Model) -> Memory:
     """Zeros of the right shape will do, because every episode's first step resets it."""
     if not has_memory(agent.network):
         return None
-    blank = _blank(agent, env, model.normalizer)
+    blank = _blank(agent, env, model.normalizer.space, model.action_space)
     shapes = jax.eval_shape(
         lambda: agent.critic.predict(model.params.critic, agent.network, blank, None).memory
     )

@@ -22,7 +22,7 @@ from fiac_jax.core.arrays import Memory, Params
 from fiac_jax.core.rollout import Episodes, invalid_steps, rollout, start
 from fiac_jax.core.trajectory import Batch, Trajectory
 from fiac_jax.critics.critic import Prediction
-from fiac_jax.networks.distributions import Distribution, action_noise
+from fiac_jax.networks.distributions import Distribution, action_noise, overshoot
 from fiac_jax.networks.network import Actor, bind, has_memory
 
 
@@ -74,7 +74,7 @@ def collect(
         running = start(env, start_key, agent.num_envs, running.memory)
     running, trajectory, ended = rollout(
         env,
-        acting(agent.network, env.action_space, state.model, agent.batch_in(env)),
+        acting(agent.network, state.model, agent.batch_in(env)),
         action_noise(action_key, env.action_space, (agent.rollout_in(env), agent.num_envs)),
         running,
         env_key,
@@ -87,16 +87,19 @@ def collect(
 def learn(
     agent: Agent, state: RunnerState, raw: Trajectory, ended: Episodes
 ) -> tuple[RunnerState, Info]:
-    """Update the networks from one rollout, and then the normaliser and the reward model."""
+    """Update the networks from one rollout, and the statistics that they depend on."""
     agent, model, size = as_float32(agent), state.model, raw.reward.size
     optimize = _ppo_epochs if isinstance(agent, MinibatchAgent) else _single_step
-    params, opt_state, critic_memory, stats, grad_norm = optimize(
-        agent, state, preprocessed(agent, model, raw)
-    )
+    trajectory, scales = preprocessed(agent, model, raw), model.scales
+    if scales is not None:  # They take this rollout in first, so even a first reward has a unit.
+        scales = scales.updated(trajectory, agent.gamma)
+        trajectory = scales.attached_to(trajectory)
+    params, opt_state, critic_memory, stats, grad_norm = optimize(agent, state, trajectory)
     state = state.counted(size).replace(
         model=model.replace(
             params=params._replace(critic=agent.critic.refresh(params.critic)),
             normalizer=model.normalizer.updated(raw),
+            scales=scales,
             reward_stats=agent.reward_model and agent.reward_model.updated(model.reward_stats, raw),
         ),
         opt_state=opt_state,
@@ -121,6 +124,7 @@ def preprocessed(agent: Agent, model: Model, raw: Trajectory) -> Trajectory:
         obs=normalize(raw.obs),
         next_obs=normalize(raw.next_obs),
         observation_space=normalize.space,
+        action_space=model.action_space,
         reward=raw.reward
         if reward_model is None
         else reward_model.predict(model.reward_stats, raw),
@@ -132,6 +136,7 @@ def with_advantages(agent: Agent, prediction: Prediction, trajectory: Trajectory
     prediction = jax.lax.stop_gradient(prediction)
     returns, q, baseline = agent.critic.assess(prediction, trajectory, agent.gamma, agent.lam)
     advantage = q - baseline if agent.baseline and baseline is not None else q
+    advantage /= trajectory.reward_scale
     if agent.discount_weighting:
         advantage *= agent.gamma ** trajectory.time.astype(jnp.float32)
     advantage, weight = jnp.where(trajectory.live, advantage, 0), jnp.float32(trajectory.live)
@@ -166,8 +171,10 @@ def gradients(
         for name in critic_metrics.keys() & actor_metrics.keys():
             raise InputError(f"the critic and the actor loss both log {name}: rename one")
         stats = LossStats(critic_loss, batch.mean(policy.entropy), critic_metrics | actor_metrics)
-        entropy_bonus = agent.entropy * stats.entropy
-        return critic_loss + actor_loss - entropy_bonus, (prediction.memory, stats)
+        actor_loss += batch.mean(overshoot(batch.action_space, policy))
+        actor_loss -= agent.entropy * stats.entropy
+        unit = jnp.where(batch.value_scale > 0, batch.value_scale, 1)[0, 0]
+        return critic_loss / unit**2 + actor_loss, (prediction.memory, stats)
 
     return jax.grad(total_loss, has_aux=True)(params)
 

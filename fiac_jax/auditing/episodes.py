@@ -31,7 +31,7 @@ def sample_batches(
 ) -> Batches:
     """For each key, play `episodes` episodes of at most `length` steps."""
     agent = as_float32(agent)
-    act = acting(agent.network, mdp.action_space, model, length * episodes)
+    act = acting(agent.network, model, length * episodes)
 
     def batch(key: Array) -> Batches:
         start_key, action_key, env_key, phase_key = jax.random.split(key, 4)
@@ -44,12 +44,14 @@ def sample_batches(
             is_cut = (jnp.arange(length)[:, None] + phase) % agent.rollout == 0
             raw = raw.replace(final=raw.terminated, truncated=raw.truncated | is_cut)
         trajectory = preprocessed(agent, model, raw)
+        if model.scales is not None:
+            trajectory = model.scales.attached_to(trajectory)
         prediction = agent.critic.predict(model.params.critic, agent.network, trajectory, None)
         steps = with_advantages(agent, prediction, trajectory)
 
         def summed_score(params: Any) -> Array:
             loss, _ = PolicyGradientLoss()(policy_on(agent, params, steps, None), steps)
-            return -loss.sum() / episodes
+            return -(loss * steps.reward_scale).sum() / episodes  # In the task's units.
 
         if prediction.action_value is None:
             estimate, column, columns = prediction.value, 0 * raw.action, 1

@@ -109,6 +109,8 @@ def rollout(
             action_mask=mask,
             state_id=env.state_id(now.env_state),
             next_state_id=outcome.state_id,
+            reward_scale=jnp.ones_like(outcome.reward),
+            value_scale=jnp.ones_like(outcome.reward),
             observation_space=env.observation_space,
             action_space=env.action_space,
         )

@@ -26,6 +26,9 @@ class Trajectory(struct.PyTreeNode):
     action_mask: Array | None  # [T, N, actions] bool: True where an action was allowed
     state_id: Array | None  # [T, N] int32, on a finite MDP
     next_state_id: Array | None  # [T, N] int32, on a finite MDP
+    # With `normalize_returns`, the units that networks learn in, alike at all steps. Otherwise 1.
+    reward_scale: Array  # [T, N]: of rewards and advantages; 1 until a reward has come
+    value_scale: Array  # [T, N]: of a critic's outputs; 0 until a reward has come
     observation_space: Space = struct.field(pytree_node=False)
     action_space: Space = struct.field(pytree_node=False)
 
@@ -47,7 +50,7 @@ class Batch(Trajectory):
     """
 
     returns: Array  # [T, N]: the λ-return, which the critic is regressed on
-    advantage: Array  # [T, N]: what weights the gradient of the action's log-probability
+    advantage: Array  # [T, N]: the weight of the action's log-probability, over `reward_scale`
     weight: Array  # [T, N]: how much the step counts in a mean; 0 if it is not live
 
     def mean(self, per_step: Array) -> Array:

@@ -34,7 +34,7 @@ class FinalReward:
         known = jnp.take_along_axis(trajectory.final, last, axis=0)
         if self.hide_first:
             known &= trajectory.time > 0
-        reward = jnp.take_along_axis(trajectory.reward, last, axis=0)
+        reward = jnp.take_along_axis(trajectory.reward / trajectory.reward_scale, last, axis=0)
         return jnp.stack([jnp.where(known, reward, 0), known.astype(jnp.float32)], axis=-1)
 
 

@@ -40,7 +40,10 @@ class FutureCritic(Critic):
         static=True,
     )
     embed: int = setting(
-        8, checks.integer, "The width of F's embeddings, and of each step of a window.", static=True
+        16,
+        checks.integer,
+        "The width of F's embeddings, and of each step of a window.",
+        static=True,
     )
     has_value: bool = internal(True)
 
@@ -74,7 +77,8 @@ class FutureCritic(Critic):
         if "value" in params:
             v = StateCritic().predict(params["value"], network, trajectory, v_memory)
         return v._replace(
-            action_value=f, memory=(f_memory, v.memory) if has_memory(network) else None
+            action_value=trajectory.value_scale * f,
+            memory=(f_memory, v.memory) if has_memory(network) else None,
         )
 
     def assess(

@@ -48,7 +48,8 @@ class StateCritic(Critic):
             next_value = next_values(
                 _one_step_of(bind(module, params, steps)), trajectory, successors, known
             )
-        return Prediction(value, next_value, memory=take(memories, -1))
+        scale = trajectory.value_scale
+        return Prediction(scale * value, scale * next_value, memory=take(memories, -1))
 
     def assess(
         self, prediction: Prediction, trajectory: Trajectory, gamma: Scalar, lam: Scalar

@@ -81,7 +81,7 @@ def imagine(
     """The receipt that taking `action` in `cell` at move `t` would give."""
     cell, action, t = (jnp.full(1, x, jnp.int32) for x in (cell, action, t))
     running = state.running._replace(env_state=cell, time=t)
-    act = acting(agent.network, mdp.action_space, state.model, steps=1)
+    act = acting(agent.network, state.model, steps=1)
 
     def forced(*inputs: Any) -> tuple[None, Array, Any]:
         return None, action, act(*inputs)[2]

@@ -13,9 +13,11 @@ import jax.numpy as jnp
 from jax import Array
 
 from fiac_envs.spaces import Box, MultiDiscrete, Space
+from fiac_jax.networks.actions import UnitBox
 
 # Its exponential is exactly 0, and unlike −inf it gives no NaN when that 0 multiplies it.
 _MASKED_LOGIT = -1e30
+_OVERSHOOT_WEIGHT = 0.1
 
 
 class Categorical(NamedTuple):
@@ -128,10 +130,31 @@ def of(space: Space, output: Array, param: Callable[..., Array]) -> Distribution
     """The distribution that a head's `output` stands for. `param` declares a parameter."""
     if isinstance(space, Box):
         log_std = param("log_std", nn.initializers.zeros, (space.size,), jnp.float32)
-        return Gaussian(output, jnp.broadcast_to(log_std, output.shape))
+        policy = Gaussian(output, jnp.broadcast_to(log_std, output.shape))
+        if not isinstance(space, UnitBox):
+            return policy
+        centre, radius = (jnp.broadcast_to(x, output.shape) for x in (space.centre, space.radius))
+        return Gaussian(centre + radius * policy.mean, policy.log_std + jnp.log(radius))
     if isinstance(space, MultiDiscrete):
         return MultiCategorical(tuple(map(Categorical.of, space.split(output))))
     return Categorical.of(output)
+
+
+def overshoot(space: Space, policy: Distribution) -> Array:
+    """A penalty on a Gaussian whose mean is outside a `UnitBox`, or whose spread is wider than it.
+
+    Actions out there are all clipped alike, so no advantage would bring the mean back, and the
+    entropy bonus would widen the spread for nothing.
+    """
+    if not (isinstance(space, UnitBox) and isinstance(policy, Gaussian)):
+        return jnp.float32(0)
+    low, high, radius, widest = (
+        jnp.broadcast_to(jnp.float32(x), policy.mean.shape)
+        for x in (space.low, space.high, space.radius, space.half_width)
+    )
+    beyond = (jax.nn.relu(policy.mean - high) + jax.nn.relu(low - policy.mean)) / radius
+    wider = jax.nn.relu(policy.log_std - jnp.log(widest))
+    return _OVERSHOOT_WEIGHT * (beyond**2 + wider**2).sum(axis=-1)
 
 
 def action_noise(key: Array, space: Space, shape: tuple[int, ...]) -> Array:

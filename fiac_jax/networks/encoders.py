@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array
 
 from fiac_envs.spaces import Box, Dict, Discrete, Space, Value
+from fiac_jax.networks.actions import UnitBox
 from fiac_jax.networks.torsos import GRU, MLP
 
 STATE_EMBEDDING = 32
@@ -16,6 +17,8 @@ STATE_EMBEDDING = 32
 
 def as_vector(space: Space, x: Value, width: int, name: str) -> Array:
     """`[..., size]`. A lone index is embedded in `width` numbers; one among parts is one-hot."""
+    if isinstance(space, UnitBox):
+        return space.to_unit(space.flatten(x))
     if not isinstance(space, Discrete):
         return space.flatten(x)
     # This gain gives entries of unit size, like a standardised observation, for any table.
@@ -44,6 +47,12 @@ def reads_frames(torso: nn.Module, space: Space) -> bool:
     if isinstance(encoder, MLP | nn.RNNCellBase) or isinstance(space, Discrete):
         return False
     return _is_frame(space) or getattr(encoder, "reads_parts", False)
+
+
+def reads_images(torso: nn.Module, space: Space) -> bool:
+    """Whether `torso` is taken to convolve: it reads parts, or is a user's own and gets frames."""
+    is_image = len(space.shape) == 3
+    return reads_frames(torso, space) and (is_image or hasattr(encoder_of(torso), "reads_parts"))
 
 
 def encoder_of(torso: nn.Module) -> nn.Module:

@@ -2,12 +2,15 @@
 
 from typing import Self
 
+import jax
 import jax.numpy as jnp
 from flax import struct
 from jax import Array
 
 from fiac_envs.spaces import Discrete, Space, Value
 from fiac_jax.core.trajectory import Trajectory
+
+_CLIP = 10  # A rare one-hot or an outlier reads no more than this.
 
 
 class Normalizer(struct.PyTreeNode):
@@ -28,7 +31,10 @@ class Normalizer(struct.PyTreeNode):
 
 
 class Standardizer(Normalizer):
-    """Standardises each entry by its mean and variance over every live observation so far."""
+    """Standardises each entry by its mean and variance over every live observation so far.
+
+    No constant in it has a unit, so the networks see the same numbers in any units.
+    """
 
     total: Array  # []: the number of observations
     mean: Array  # [size]
@@ -36,26 +42,49 @@ class Standardizer(Normalizer):
 
     @classmethod
     def of(cls, space: Space) -> Self:
-        ones = jnp.ones(space.size, jnp.float32)
-        return cls(space, jnp.float32(0), 0 * ones, ones)
+        zeros = jnp.zeros(space.size, jnp.float32)
+        return cls(space, jnp.float32(0), zeros, zeros)
 
     @property
     def space(self) -> Space:
         return self.raw_space.as_floats()
 
     def __call__(self, obs: Value) -> Value:
-        x = self.raw_space.flatten(obs)
-        mean, variance = (jnp.broadcast_to(y, x.shape) for y in (self.mean, self.variance))
-        return self.space.unflatten(jnp.clip((x - mean) / jnp.sqrt(variance + 1e-8), -10, 10))
+        x, varies = self.raw_space.flatten(obs), self.variance != 0
+        factor = jnp.where(varies, jax.lax.rsqrt(jnp.where(varies, self.variance, 1)), 0)
+        mean, factor = (jnp.broadcast_to(y, x.shape) for y in (self.mean, factor))
+        # An entry that has never varied reads 0. If none has, they read 1, because an input of
+        # zeros stalls a ReLU and blows up the gradient of a LayerNorm.
+        return self.space.unflatten(jnp.clip((x - mean) * factor, -_CLIP, _CLIP) + ~varies.any())
 
     def updated(self, raw: Trajectory) -> Self:
-        live = raw.live.astype(jnp.float32)
-        total = self.total + live.sum()
-        deviation = self.raw_space.flatten(raw.obs) - self.mean[None, None]
-        shift = jnp.tensordot(live, deviation, 2) / total
-        squares = self.total * self.variance + jnp.tensordot(live, deviation**2, 2)
+        x, live = self.raw_space.flatten(raw.obs), raw.live[..., None]
+        # Deviations from a value that was seen stay exact for a constant, and small for an offset.
+        origin = jnp.where(self.total > 0, self.mean, self._pooled(x[0, 0]))
+        deviation = jnp.where(live, x - origin[None, None], 0)
+        total = self.total + raw.live.sum(dtype=jnp.float32)
+        shift = self._pooled(deviation.sum(axis=(0, 1))) / total
+        squares = self.total * self.variance + self._pooled((deviation**2).sum(axis=(0, 1)))
         variance = jnp.maximum(squares / total - shift**2, 0)
-        return self.replace(total=total, mean=self.mean + shift, variance=variance)
+        return self.replace(total=total, mean=origin + shift, variance=variance)
+
+    def _pooled(self, by_entry: Array) -> Array:
+        """The mean over the entries that share their statistics."""
+        return by_entry
+
+
+class ImageStandardizer(Standardizer):
+    """The pixels of a channel share their statistics, so a convolution sees every place alike."""
+
+    def _pooled(self, by_entry: Array) -> Array:
+        def pooled(part: Array) -> Array:
+            if part.ndim not in (2, 3):
+                return part
+            corner = part[:1, :1]  # Taking it out first keeps a constant exact.
+            mean = corner + (part - corner).mean(axis=(0, 1), keepdims=True)
+            return jnp.broadcast_to(mean, part.shape)
+
+        return self.space.flatten(jax.tree.map(pooled, self.space.unflatten(by_entry)))
 
 
 class StateIndex(Normalizer):

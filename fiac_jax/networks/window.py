@@ -48,7 +48,7 @@ class WindowEncoder(nn.Module):
     def __call__(self, trajectory: Trajectory, next_state: Array, action: Array) -> list[Array]:
         """From `[T, N, size]` encodings of `next_obs` and `action` to the parts of z."""
         window = self.window
-        reward = trajectory.reward[..., None]
+        reward = (trajectory.reward / trajectory.reward_scale)[..., None]
         columns = [] if window.rewards is None else [reward]
         # Entry j holds what follows transition j. Slot k of the window at t is entry t + k.
         parts = [

@@ -68,10 +68,9 @@ def fitted_to(env: Task, model: Model, spaces: tuple[Space, Space]) -> Model:
     return model
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
+@functools.partial(jax.jit, static_argnums=0)
 def step(
     network: nn.Module,
-    actions: Space,
     model: Model,
     key: Any,
     obs: Value,
@@ -79,7 +78,7 @@ def step(
     mask: Any,
 ) -> tuple[Array, Memory, Distribution, Array]:
     """Actions (greedy with no key), the memory, the distribution, and whether that is NaN."""
-    batch = model.normalizer.raw_space.batch_shape(obs)
+    actions, batch = model.action_space, model.normalizer.raw_space.batch_shape(obs)
 
     def as_rows(x: Array, shape: tuple[int, ...]) -> Array:
         if x.shape not in (shape, (*batch, *shape)):
@@ -88,7 +87,7 @@ def step(
 
     def of_rows(memory: Memory, obs: Value, mask: Any) -> Any:
         goes_on = jnp.zeros(jax.tree.leaves(obs)[0].shape[0], bool)
-        return step_policy(network, actions, model)(memory, obs, goes_on, mask)
+        return step_policy(network, model)(memory, obs, goes_on, mask)
 
     one_mask = None if mask is None else np.zeros(actions.size)
     one = (take(fresh_memory(network, model, 1), 0), model.normalizer.raw_space.zeros(), one_mask)
@@ -118,7 +117,7 @@ def _play(
     keys: Array,
     gamma: float,
 ) -> tuple[Episodes, Array, Array]:
-    act = acting(network, env.action_space, model, length * len(keys), greedy)
+    act = acting(network, model, length * len(keys), greedy)
 
     def episode(key: Array) -> tuple[Episodes, Array, Array]:
         start_key, action_key, env_key = jax.random.split(key, 3)

@@ -24,6 +24,7 @@ from fiac_jax.algorithms.model import ActorCritic, Model, fresh_memory
 from fiac_jax.algorithms.own_parts import is_own, network_probe
 from fiac_jax.core.arrays import Memory
 from fiac_jax.networks import normalizers
+from fiac_jax.networks.actions import UnitBox, as_unit_box
 from fiac_jax.networks.distributions import Distribution, Gaussian
 from fiac_jax.networks.network import Actor, has_memory
 from fiac_jax.results import behaviour, descriptions, evaluation, storage
@@ -61,7 +62,8 @@ class Policy:
     @classmethod
     def of(cls, agent: Agent, env: Task, model: Model) -> Self:
         """The policy of a model, such as `state.model` from `init` and `update`."""
-        model = model.replace(params=ActorCritic(model.params.actor, None), reward_stats=None)
+        params = ActorCritic(model.params.actor, None)
+        model = model.replace(params=params, scales=None, reward_stats=None)
         return cls(
             agent.network,
             (env.observation_space, env.action_space),
@@ -155,6 +157,7 @@ class Policy:
             "network": descriptions.describe(self.network),
             "spaces": [descriptions.describe_space(space) for space in self.spaces],
             "normalizer": type(self.model.normalizer).__name__,
+            "normalize_actions": isinstance(self.model.action_space, UnitBox),
             "gamma": self.gamma,
             "env": self.env_description,
             "is_masked": self.is_masked,
@@ -184,9 +187,7 @@ class Policy:
                 raise InputError("the mask allows no action")
         elif self.is_masked:
             raise InputError("this policy was trained with action masks: pass this step's as mask=")
-        *result, has_nan = evaluation.step(
-            self.network, actions, self.model, key, obs, memory, mask
-        )
+        *result, has_nan = evaluation.step(self.network, self.model, key, obs, memory, mask)
         if _is_known_to_hold(has_nan):
             raise InputError(f"{evaluation.DIVERGED}, or else the observation holds a NaN")
         return result
@@ -214,13 +215,15 @@ def load_policy(
     names = [field.name for field in dataclasses.fields(kind)[1:]]
     normalizer = kind(observations, *(saved.arrays[f"normalizer.{name}"] for name in names))
     seen = normalizer.space
-    actor, step = Actor(torso, seen, actions), (seen.zeros(1, 1), np.ones((1, 1), bool))
+    chosen = as_unit_box(actions) if settings["normalize_actions"] else actions
+    actor, step = Actor(torso, seen, chosen), (seen.zeros(1, 1), np.ones((1, 1), bool))
     shapes = jax.eval_shape(actor.init, jax.random.key(0), None, *step)
     params, probes = storage.unflatten("actor", shapes, saved), _probes(torso, seen)
     changed = descriptions.differences(settings["network"], descriptions.describe(torso), "network")
     if changed := changed or behaviour.changes(saved, probes):
         raise InputError(f"this is not the network that was saved: {'; '.join(changed)}")
-    model = Model(ActorCritic(params, None), normalizer, None, CodeVersion.of(probes.values()))
+    version = CodeVersion.of(probes.values())
+    model = Model(ActorCritic(params, None), normalizer, chosen, version=version)
     if env is not None:
         env = descriptions.rebuild_env(settings["env"], env)
         evaluation.fitted_to(env, model, (observations, actions))

@@ -18,9 +18,10 @@ import numpy as np
 
 from fiac_envs import checks
 from fiac_envs.checks import InputError
-from fiac_jax.results import format_1
+from fiac_jax.results import format_1, format_2
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
+_MIGRATIONS = {1: format_1.migrate, 2: format_2.migrate}  # each to the next format
 _MISSING = (errno.ENOENT, errno.ENOTDIR, errno.EISDIR)
 
 
@@ -78,8 +79,8 @@ def read(path: Path, kind: str) -> Saved:
         raise InputError(f"{path} holds a {found}, not a {kind}")
     if header.get("checksum") != _checksum(settings, arrays):
         raise DamagedError(f"{path} is damaged: its checksum does not match")
-    if version == 1:
-        settings, arrays = format_1.migrate(kind, settings, arrays)
+    for earlier in range(version, FORMAT_VERSION):
+        settings, arrays = _MIGRATIONS[earlier](kind, settings, arrays)
     return Saved(kind, settings, arrays, version)
 
 

@@ -62,7 +62,7 @@ def rollouts(episodic, with_features=False):
 
 @pytest.mark.parametrize("feature", FEATURES.values(), ids=FEATURES)
 def test_gradients_equal_the_papers_algorithm(feature):
-    agent = fj.fiac(feature=feature, episodic=True, baseline=False, num_envs=1, rollout=6, **SHARED)
+    agent = fj.paper_fiac(feature=feature, rollout=6, embed=4, **SHARED)
     env, trajectories = rollouts(episodic=True)
     params = random_params(agent, env)
     for trajectory in trajectories:
@@ -113,7 +113,7 @@ def test_features_match_a_plain_loop_for_every_pattern_of_flags(feature):
 def test_ppo_equals_a_plain_clipped_loop():
     agent = fj.ppo(
         num_envs=2, rollout=6, epochs=3, minibatches=1, clip=0.05, optimizer=optax.sgd, **SHARED
-    ).replace(learning_rate=0.3, max_grad_norm=0.4)
+    ).replace(learning_rate=0.3, critic_rate_ratio=0.5, max_grad_norm=0.4, normalize_returns=False)
     env = rollouts(episodic=False)[0]
     state, params = fj.init(agent, env, jax.random.key(0)), random_params(agent, env)
     state, trajectory, ended = collect(
@@ -147,7 +147,7 @@ def test_ppo_equals_a_plain_clipped_loop():
 
     for _ in range(3):
         grads, ratio = slope(params)
-        rates = [-0.3 * min(1, 0.4 / optax.tree.norm(grad)) for grad in grads]
+        rates = np.array([-0.3, -0.15]) * [min(1, 0.4 / optax.tree.norm(grad)) for grad in grads]
         params = ActorCritic(*map(plain.add, params, grads, rates))
     assert np.abs(ratio - 1).max() > 0.05
     assert_close(learn(agent, state, trajectory, ended)[0].model.params, params)
@@ -158,8 +158,7 @@ def test_acting_from_a_table_equals_acting_from_the_network():
     model, obs = shaken_state(agent, env).model, jnp.arange(40) % 5
     inputs = (None, obs, obs < 0, None, jnp.linspace(0, 0.99, 40))
     by_table, by_network = (
-        jax.jit(lambda n=n: acting(agent.network, env.action_space, model, n)(*inputs))()
-        for n in (99, 1)
+        jax.jit(lambda n=n: acting(agent.network, model, n)(*inputs))() for n in (99, 1)
     )
     assert len(set(by_table[1].tolist())) == 2
     assert_close(by_table, by_network)

@@ -165,7 +165,7 @@ class LongerSigns(Signs):
 )
 def test_ppos_ratio_starts_at_one_with_memory_masks_and_a_moving_normaliser(settings):
     # At a rate of zero, every minibatch is like the first.
-    agent = tiny(fj.ppo, actor_loss=logs_the_ratio, normalize_obs=True, learning_rate=0, **settings)
+    agent = tiny(fj.ppo, actor_loss=logs_the_ratio, learning_rate=0, **settings)
     env = fj.make_env(LongerSigns())
     state = shaken_state(agent, env)
     for _ in range(3):

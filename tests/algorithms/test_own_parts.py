@@ -314,6 +314,6 @@ def test_frames_stay_bytes_and_a_minibatch_convolves_only_its_own():
     # Once the rollout has been assessed, the loss of a minibatch is traced.
     assert max(batches[-batches[::-1].index(128) :]) == 32
     first_layer = state.model.params.critic["future"]["params"]["joined"]["Dense_0"]["kernel"]
-    assert len(first_layer) == 20 + 8 + 20 * 8
+    assert len(first_layer) == 20 + 16 + 20 * 16
     trajectory = jax.eval_shape(collect, agent, env, state)[1]
     assert trajectory.obs.dtype == trajectory.next_obs.dtype == np.uint8

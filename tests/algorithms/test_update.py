@@ -7,12 +7,10 @@ import optax
 import pytest
 
 import fiac_jax as fj
-from fiac_jax.networks.normalizers import Standardizer
 from tests.helpers import (
     ALL_PRESETS,
     KEY,
     Counter,
-    assert_close,
     collect,
     endless,
     random_mdp,
@@ -39,6 +37,7 @@ OTHER_VALUES = {
     "optimizer": optax.rmsprop,
     "schedule": fj.LinearDecay(20),
     "normalize_obs": True,
+    "normalize_returns": True,
     "critic": fj.StateCritic(one_step=True),
     "reward_model": fj.RewardModel(),
     "window": 1,
@@ -79,18 +78,16 @@ def changes_the_result(preset, names):
             value = fj.StateCritic(one_step=preset is not fj.one_step_ac)
         elif value == getattr(agent, name, None):
             value = None
-        try:
+        if (preset, name) != (fj.one_step_ac, "normalize_obs"):  # A table reads an index.
             after = params_after(agent.replace(**{name: value}))
-        except fj.InputError:
-            assert (preset, name) == (fj.one_step_ac, "normalize_obs")
-            continue
-        assert not np.array_equal(before, after), f"{name} was ignored"
+            assert not np.array_equal(before, after), f"{name} was ignored"
 
 
 @pytest.mark.parametrize("preset", ALL_PRESETS)
 def test_every_number_changes_the_result(preset):
-    # `score_gamma` is the one keyword that must leave learning alone.
-    assert {x for x in preset().keywords if "." not in x} <= {*OTHER_VALUES, "score_gamma"}
+    # `score_gamma` must leave learning alone, and the other two need another agent or task.
+    tested_elsewhere = {"score_gamma", "critic_rate_ratio", "normalize_actions"}
+    assert {x for x in preset().keywords if "." not in x} <= {*OTHER_VALUES, *tested_elsewhere}
     changes_the_result(preset, NUMBERS)
 
 
@@ -134,7 +131,7 @@ def test_settings_that_do_not_apply():
         (lambda: fj.init(fj.ppo(minibatches=7), FEATURED, KEY), "equal parts"),
         (lambda: fj.init(fj.one_step_ac(), fj.make_env(Counter()), KEY), "finite MDP"),
         (lambda: fj.init(fj.a2c(episodic=True), endless(None), KEY), "needs a rollout"),
-        (lambda: fj.init(fj.a2c(normalize_obs=True), endless(5), KEY), "normalize_obs"),
+        (lambda: fj.one_step_ac(critic_rate_ratio=2), "no effect"),
         (lambda: fj.init(fj.fiac(feature=lambda x: x.reward[0]), FEATURED, KEY), r"\[T, N, ...\]"),
     ]:
         with pytest.raises(fj.InputError, match=message):
@@ -149,6 +146,11 @@ def test_replace_applies_a_setting_as_a_keyword_does():
     assert fj.fiac().replace(feature=lambda trajectory: trajectory.reward).lam == 1
     rates = jax.vmap(lambda rate: fj.ppo().replace(clip=rate))(jnp.array([0.125, 0.25]))
     assert rates.actor_loss.clip.tolist() == [0.125, 0.25]
+
+
+def test_the_critics_rate_follows_the_actors_unless_it_has_its_own():
+    assert fj.a2c(learning_rate=0.5, critic_rate_ratio=4).rates == (0.5, 2)
+    assert fj.a2c(learning_rate=0.5, critic_learning_rate=0.1).rates == (0.5, 0.1)
 
 
 def test_numpy_scalars_and_whole_numbers_make_the_same_agent():
@@ -174,6 +176,8 @@ def test_a_time_limit_is_not_an_end(preset):
     @jax.jit
     def predict():
         trajectory = collect(agent, env, fj.init(agent, env, KEY))[1]
+        if model.scales is not None:
+            trajectory = model.scales.attached_to(trajectory)
         return agent.critic.predict(model.params.critic, agent.network, trajectory)
 
     for estimate in jax.tree.leaves(predict()):
@@ -207,16 +211,6 @@ def test_a_discrete_observation_is_embedded():
         x.shape for path, x in jax.tree.leaves_with_path(shapes) if path[-1].key == "embedding"
     ]
     assert sorted(tables) == [(4, 8), (16, 8), (16, 32), (16, 32)]
-
-
-def test_the_normaliser_matches_numpy():
-    agent, env = tiny(fj.a2c), fj.make_env(FEATURED)
-    state, view, seen = fj.init(agent, env, KEY), Standardizer.of(env.observation_space), []
-    for _ in range(3):
-        state, trajectory, _ = collect(agent, env, state)
-        view = jax.jit(Standardizer.updated)(view, trajectory)
-        seen += list(trajectory.obs.reshape(-1, 2))
-    assert_close((view.mean, view.variance), (np.mean(seen, axis=0), np.var(seen, axis=0)))
 
 
 def test_the_program_does_not_grow_with_epochs_or_the_window():

@@ -10,7 +10,11 @@ from gymnax.environments import environment, spaces
 
 import fiac_jax as fj
 
-SMALL = {"num_envs": 2, "rollout": 8, "learning_rate": 0.01}
+# As the changelog says, these bring back the defaults that the jobs were saved with.
+EARLIER = {"normalize_obs": False, "normalize_returns": False, "normalize_actions": False}
+EARLIER |= {"critic_rate_ratio": 1, "max_grad_norm": 0.5}
+SMALL = EARLIER | {"num_envs": 2, "rollout": 8, "learning_rate": 0.01}
+WINDOW = {"window": 2, "embed": 2, "entropy": 2.5e-3}
 STEPS = 160
 
 
@@ -77,14 +81,14 @@ def jobs():
     net = {"network": fj.MLP((4,)), **SMALL}
     return {
         "frames": (
-            fj.fiac(network=Eye(), window=2, embed=2, **SMALL),
+            fj.fiac(network=Eye(), **WINDOW, **SMALL),
             fj.make_env(Walk()),
             None,
             {"env": Walk(), "network": Eye()},
             frames,
         ),
         "parts": (
-            fj.fiac(window=2, embed=2, normalize_obs=True, reward_model=fj.RewardModel(), **net),
+            fj.fiac(reward_model=fj.RewardModel(), **WINDOW, **net | {"normalize_obs": True}),
             fj.make_env(WalkInParts(), reward_noise=0.1),
             None,
             {"env": WalkInParts()},
@@ -147,8 +151,29 @@ def with_memory_and_masks():
         "optimizer": lambda rate: optax.rmsprop(rate),
         "schedule": lambda steps: 1 / (1 + steps / 100),
     }
-    agent = fj.ppo(critic=fj.FutureCritic(), normalize_obs=True, entropy=0.01, **own, **SMALL)
-    return agent, Dials(), own | {"env": Dials()}
+    agent = fj.ppo(critic=fj.FutureCritic(embed=8), entropy=0.01, **own, **SMALL)
+    return agent.replace(normalize_obs=True), Dials(), own | {"env": Dials()}
+
+
+def in_other_units():
+    """Format 3: an agent, and a task with images and a box of actions far from zero."""
+
+    class Lamp(fj.Env):
+        observation_space = fj.Box(0, 3, (4, 4, 1), np.uint8)
+        action_space, time_limit = fj.Box(300, 500, (1,)), 5
+
+        def reset(self, key):
+            return jax.random.randint(key, (), 0, 4)
+
+        def observe(self, cell):
+            return Walk().show(cell)
+
+        def step(self, key, cell, action):
+            return (cell + 1) % 4, cell * action[0], False, {}
+
+    rates = {"learning_rate": 0.01, "critic_rate_ratio": 2, "max_grad_norm": 1}
+    sizes = {"network": fj.CNN((2,), 4), "num_envs": 2, "rollout": 8}
+    return fj.fiac(lam=0.6, **WINDOW, **rates, **sizes), Lamp()
 
 
 def probs_after_one_step(policy):

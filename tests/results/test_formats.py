@@ -102,3 +102,17 @@ def test_a_job_of_format_2_opens_acts_and_goes_on(folder):
     longer = train(agent, env, STEPS + 16, **options)
     for metric, values in expected["one_more_update"].items():
         np.testing.assert_allclose(longer.metrics[metric], values, rtol=2e-3)
+
+
+def test_a_job_of_format_3_opens_acts_and_goes_on(folder):
+    agent, env = released_jobs.in_other_units()
+    fixture = FIXTURES / "format_3"
+    expected = json.loads((fixture / "expected.json").read_text())
+    frames = np.stack([env.observe(cell) for cell in range(4)])
+    policies = fj.load_run(fixture / "run", env=env).policy(1), fj.load_policy(fixture / "policy")
+    for policy in policies:
+        np.testing.assert_allclose(policy.distribution(frames), expected["policy"], rtol=1e-5)
+    shutil.copytree(fixture / "run", folder)
+    longer = train(agent, env, STEPS + 16, checkpoint=folder, log_points=2)
+    for metric, values in expected["one_more_update"].items():
+        np.testing.assert_allclose(longer.metrics[metric], values, rtol=2e-3)
