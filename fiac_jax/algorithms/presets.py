@@ -124,7 +124,6 @@ def ppo() -> Agent:
         learning_rate=1e-3,
         critic_rate_ratio=2.0,
         lam=0.95,
-        entropy=0.025,
         num_envs=8,
         rollout=128,
     )
