@@ -8,6 +8,7 @@ from flax import struct
 from jax import Array
 
 from fiac_envs.spaces import Discrete, Space, Value
+from fiac_jax.core.arrays import take
 from fiac_jax.core.trajectory import Trajectory
 
 _CLIP = 10  # A rare one-hot or an outlier reads no more than this.
@@ -58,13 +59,20 @@ class Standardizer(Normalizer):
         return self.space.unflatten(jnp.clip((x - mean) * factor, -_CLIP, _CLIP) + ~varies.any())
 
     def updated(self, raw: Trajectory) -> Self:
-        x, live = self.raw_space.flatten(raw.obs), raw.live[..., None]
         # Deviations from a value that was seen stay exact for a constant, and small for an offset.
-        origin = jnp.where(self.total > 0, self.mean, self._pooled(x[0, 0]))
-        deviation = jnp.where(live, x - origin[None, None], 0)
-        total = self.total + raw.live.sum(dtype=jnp.float32)
-        shift = self._pooled(deviation.sum(axis=(0, 1))) / total
-        squares = self.total * self.variance + self._pooled((deviation**2).sum(axis=(0, 1)))
+        first = self._pooled(self.raw_space.flatten(take(raw.obs, (0, 0))))
+        origin = jnp.where(self.total > 0, self.mean, first)
+
+        def sums(obs: Value, counts: Array) -> tuple[Array, Array, Array]:
+            x = jnp.where(counts[..., None], self.raw_space.flatten(obs) - origin[None, None], 0)
+            return counts.sum(dtype=jnp.float32), x.sum(axis=(0, 1)), (x**2).sum(axis=(0, 1))
+
+        # Final observations count too, because some entries vary nowhere else.
+        finals = sums(raw.next_obs, raw.live & (raw.terminated | raw.truncated))
+        added, deviations, squares = map(jnp.add, sums(raw.obs, raw.live), finals)
+        total = self.total + added
+        shift = self._pooled(deviations) / total
+        squares = self.total * self.variance + self._pooled(squares)
         variance = jnp.maximum(squares / total - shift**2, 0)
         return self.replace(total=total, mean=origin + shift, variance=variance)
 

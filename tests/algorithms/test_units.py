@@ -143,7 +143,7 @@ def standardized(kind, space, batches):
     """A normaliser that has seen `[rollouts, T, N, ...]` observations."""
     normalizer, steps = kind.of(space), trajectory_with(*np.zeros((2, *batches.shape[1:3]), bool))
     for obs in batches:
-        normalizer = jax.jit(kind.updated)(normalizer, steps.replace(obs=obs))
+        normalizer = jax.jit(kind.updated)(normalizer, steps.replace(obs=obs, next_obs=obs))
     return normalizer
 
 
@@ -156,6 +156,14 @@ def test_the_normaliser_matches_numpy_and_a_constant_or_a_rare_entry_stays_small
     np.testing.assert_allclose(seen[:, :2], (exact - exact.mean(0)) / exact.std(0), atol=2e-3)
     assert (seen[:, 2] == 0).all() and normalizer(np.full(4, 5.0))[2] == 0
     assert seen[:, 3].max() == 10 and -0.1 < seen[:, 3].min() < 0
+
+
+def test_endings_that_differ_only_in_the_final_observation_can_be_told_apart():
+    transitions = np.broadcast_to([0.5, 0.25, 0.25], (3, 2, 3))
+    env = fj.FiniteMDP(transitions, np.ones((3, 2)), terminal=[1, 2], features=np.eye(3))
+    agent = tiny(fj.fiac, window=2)
+    _, goal, hole = fj.update(agent, env, fj.init(agent, env, KEY))[0].model.normalizer(np.eye(3))
+    assert goal[1] > 1 > 0 > hole[1]
 
 
 def test_the_pixels_of_a_channel_share_their_statistics():
