@@ -20,15 +20,14 @@ class UnitBox(Box):
         return self._bounds().mean(axis=0).filled(0).astype(np.float32)
 
     @property
-    def half_width(self) -> np.ndarray:
-        """Infinite for an entry that lacks a bound, or whose bounds meet."""
-        low, high = self._bounds()
-        return np.ma.masked_equal((high - low) / 2, 0).filled(np.inf).astype(np.float32)
+    def is_bounded(self) -> np.ndarray:
+        return ~np.ma.getmaskarray(self._bounds()).any(axis=0)
 
     @property
     def radius(self) -> np.ndarray:
-        """What the networks' 1 stands for."""
-        return np.nan_to_num(self.half_width, posinf=1)
+        """What the networks' 1 stands for: half the width, if there is one."""
+        low, high = self._bounds()
+        return np.ma.masked_equal((high - low) / 2, 0).filled(1).astype(np.float32)
 
     def to_unit(self, vector: Array) -> Array:
         """From `[..., size]` in the task's units."""

@@ -148,12 +148,12 @@ def overshoot(space: Space, policy: Distribution) -> Array:
     """
     if not (isinstance(space, UnitBox) and isinstance(policy, Gaussian)):
         return jnp.float32(0)
-    low, high, radius, widest = (
+    low, high, radius, is_bounded = (
         jnp.broadcast_to(jnp.float32(x), policy.mean.shape)
-        for x in (space.low, space.high, space.radius, space.half_width)
+        for x in (space.low, space.high, space.radius, space.is_bounded)
     )
     beyond = (jax.nn.relu(policy.mean - high) + jax.nn.relu(low - policy.mean)) / radius
-    wider = jax.nn.relu(policy.log_std - jnp.log(widest))
+    wider = is_bounded * jax.nn.relu(policy.log_std - jnp.log(radius))
     return _OVERSHOOT_WEIGHT * (beyond**2 + wider**2).sum(axis=-1)
 
 

@@ -184,4 +184,4 @@ def test_each_entry_of_a_box_is_mapped_by_the_bounds_that_it_has():
     slopes = jax.grad(lambda x: distributions.overshoot(box, x))(
         policy._replace(log_std=policy.log_std + 1)
     )
-    assert np.sign(slopes).tolist() == [[0, 0, 1, 0, 1], [1, 0, 0, 0, 0]]
+    assert np.sign(slopes).tolist() == [[0, 0, 1, 0, 1], [1, 0, 0, 0, 1]]
