@@ -22,8 +22,8 @@ class RewardRegression(struct.PyTreeNode):
     """Sufficient statistics over `D` fixed features of (s, a, s′, terminated), and residuals."""
 
     projection: Array  # [inputs + 1, _RANDOM_FEATURES]
-    centre: Array  # [inputs]: fixed by the first rollout, like `scale`
-    scale: Array  # [inputs]
+    centre: Array  # [inputs]: fixed by the first rollout
+    scale: Array  # [inputs]: fixed by the first rollout in which the input varies, and 0 until then
     steps: Array  # []
     moments: Array  # [D + 1, D + 1]: mean products of the features and, last, the reward
     weights: Array  # [D]
@@ -36,8 +36,8 @@ class RewardRegression(struct.PyTreeNode):
         bandwidth = jnp.geomspace(0.1, 2, _RANDOM_FEATURES, dtype=jnp.float32) / inputs**0.5
         normal = jax.random.normal(key, (inputs + 1, _RANDOM_FEATURES), jnp.float32)
         projection = (normal * bandwidth[None]).at[-1].set(normal[-1])
-        zero, ones = jnp.float32(0), jnp.ones(inputs, jnp.float32)
-        blank = cls(projection, 0 * ones, ones, zero, zero, zero, jnp.zeros((2, 4), jnp.float32))
+        zero, zeros = jnp.float32(0), jnp.zeros(inputs, jnp.float32)
+        blank = cls(projection, zeros, zeros, zero, zero, zero, jnp.zeros((2, 4), jnp.float32))
         size = jax.eval_shape(blank._features, trajectory).shape[-1]
         return blank.replace(
             moments=jnp.zeros((size + 1, size + 1), jnp.float32),
@@ -86,17 +86,16 @@ class RewardRegression(struct.PyTreeNode):
 
     def _scaled_for(self, trajectory: Trajectory) -> Self:
         inputs = jnp.concatenate(_inputs(trajectory), axis=-1)
-        centre, spread = inputs.mean(axis=0), inputs.std(axis=0)
-        scale = jnp.where(spread > 1e-4 * jnp.abs(centre), spread, 1)
-        return self.replace(
-            centre=jnp.where(self.steps > 0, self.centre, centre),
-            scale=jnp.where(self.steps > 0, self.scale, scale),
-        )
+        deviations = inputs - inputs[:1]  # These are exactly 0 for a constant.
+        centre = jnp.where(self.steps > 0, self.centre, inputs[0] + deviations.mean(axis=0))
+        spread = jnp.sqrt(((inputs - centre[None]) ** 2).mean(axis=0))
+        return self.replace(centre=centre, scale=jnp.where(self.scale > 0, self.scale, spread))
 
     def _features(self, trajectory: Trajectory) -> Array:
         """`[T * N, D]`: 1, terminated, short inputs with their squares, and random features."""
         parts = _inputs(trajectory)
-        x = (jnp.concatenate(parts, axis=-1) - self.centre[None]) / self.scale[None]
+        scale = jnp.where(self.scale > 0, self.scale, 1)
+        x = (jnp.concatenate(parts, axis=-1) - self.centre[None]) / scale[None]
         pieces = jnp.split(
             x, [parts[0].shape[-1], parts[0].shape[-1] + parts[1].shape[-1]], axis=-1
         )

@@ -94,6 +94,21 @@ def test_each_normaliser_is_needed_for_that(switch):
     assert gap_after_a_change_of_units(agent, pay=1e-4, **OTHER_UNITS) > 0.1
 
 
+def test_the_reward_model_takes_the_unit_of_an_input_from_when_it_first_varies():
+    def predictions(unit):
+        model, rng = fj.RewardModel(), np.random.default_rng(0)
+        steps = trajectory_with(*np.zeros((2, 64, 4), bool))
+        steps, stats = steps.replace(observation_space=fj.Box(shape=(2,))), None
+        for has_flag in (0, 1, 1):
+            obs = np.float32(rng.normal(size=(64, 4, 2)) * [1, has_flag])
+            reward = np.float32(np.tanh(obs.sum(axis=-1)) + rng.normal(size=(64, 4)))
+            steps = steps.replace(obs=obs * unit, next_obs=0 * obs, reward=reward)
+            stats = model.updated(stats or model.init(KEY, None, steps), steps)
+        return model.predict(stats, steps)
+
+    assert_close(predictions(np.float32(2**14)), predictions(np.float32(1)), 1e-2)
+
+
 def scaled_mdp(pay):
     _, transitions, rewards = random_mdp(0)
     return fj.FiniteMDP(transitions, pay * rewards, terminal=[4], time_limit=6)
