@@ -129,9 +129,13 @@ def _seeded_trajectory(agent: Agent, env: Task, *spaces: Space) -> Trajectory:
     seeds = itertools.count()
     steps = (agent.rollout_in(env), min(agent.num_envs, _ENVS))
     spaces = spaces or (_seen_space(agent, env), action_space_for(agent, env))
-    return made_up_trajectory(
+    made = made_up_trajectory(
         env, spaces, steps, lambda *x: jnp.asarray(seeded(*x, seed=next(seeds)))
     )
+    if not agent.normalize_returns:
+        return made
+    # With scales of 1, a probe could not tell whether a part uses them.
+    return made.replace(reward_scale=made.reward_scale / 2, value_scale=made.value_scale * 3)
 
 
 def _seen_space(agent: Agent, env: Task) -> Space:

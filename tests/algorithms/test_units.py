@@ -124,6 +124,13 @@ def test_rewards_of_any_size_give_the_same_policy_and_metrics_in_their_own_units
     assert_close(trained(10**exponent), trained(1.0), 1e-3)
 
 
+def test_a_checkpoint_refuses_a_feature_that_has_begun_to_use_the_scale(tmp_path):
+    env, options = scaled_mdp(1.0), {"checkpoint": tmp_path, "log_points": 1}
+    train(tiny(fj.fiac, feature=lambda x: x.reward), env, 16, **options)
+    with pytest.raises(fj.InputError, match="critic gives other"):
+        train(tiny(fj.fiac, feature=lambda x: x.reward / x.reward_scale), env, 32, **options)
+
+
 def test_the_audit_speaks_in_the_tasks_units():
     small, large = (
         fj.audit(train(tiny(fj.a2c, critic_learning_rate=0.01), scaled_mdp(pay), 8000, seeds=1))
