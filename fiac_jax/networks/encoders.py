@@ -51,8 +51,8 @@ def reads_frames(torso: nn.Module, space: Space) -> bool:
 
 def reads_images(torso: nn.Module, space: Space) -> bool:
     """Whether `torso` is taken to convolve: it reads parts, or is a user's own and gets frames."""
-    is_image = len(space.shape) == 3
-    return reads_frames(torso, space) and (is_image or hasattr(encoder_of(torso), "reads_parts"))
+    reads_parts = getattr(encoder_of(torso), "reads_parts", False)
+    return reads_frames(torso, space) and (reads_parts or len(space.shape) == 3)
 
 
 def encoder_of(torso: nn.Module) -> nn.Module:
