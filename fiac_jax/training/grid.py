@@ -56,6 +56,8 @@ class Grid:
             raise InputError(
                 "lam has no effect with rollout=1, so a grid over it would show nothing"
             )
+        if "critic_rate_ratio" in self.axes and "critic_learning_rate" in self.axes:
+            raise InputError("critic_rate_ratio has no effect unless critic_learning_rate is None")
         for env in self._envs.values():
             env.check_time_limit()
         if self._for_env:

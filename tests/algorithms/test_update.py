@@ -151,6 +151,9 @@ def test_replace_applies_a_setting_as_a_keyword_does():
 def test_the_critics_rate_follows_the_actors_unless_it_has_its_own():
     assert fj.a2c(learning_rate=0.5, critic_rate_ratio=4).rates == (0.5, 2)
     assert fj.a2c(learning_rate=0.5, critic_learning_rate=0.1).rates == (0.5, 0.1)
+    grid = {"critic_rate_ratio": [1, 2], "critic_learning_rate": [0.1]}
+    with pytest.raises(fj.InputError, match="no effect"):
+        train(fj.a2c(), FEATURED, 1000, grid=grid)
 
 
 def test_numpy_scalars_and_whole_numbers_make_the_same_agent():
