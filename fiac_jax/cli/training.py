@@ -75,7 +75,7 @@ class Train(Trains):
     """Train one agent over many seeds and settings, and save the run (by default in OUT/run)."""
 
     agent: str = "fiac"
-    """fiac, factored_fiac, a2c, q_td_ac, v_td_ac, ppo or one_step_ac."""
+    """fiac, factored_fiac, a2c, q_td_ac, v_td_ac, ppo, paper_fiac or one_step_ac."""
 
     def run(self) -> None:
         self.train_and_report(
@@ -88,7 +88,7 @@ class Compare(Trains):
     """Train several agents on one task; print a table, and write a figure and CSV files."""
 
     agents: Annotated[Repeatable[str], arg(metavar="PRESET ...")] = ()
-    """By default factored_fiac fiac a2c q_td_ac v_td_ac. There are also ppo and one_step_ac."""
+    """By default factored_fiac fiac a2c q_td_ac v_td_ac. Also ppo, paper_fiac, one_step_ac."""
     reward_noise: Annotated[float | None, arg(aliases=("--noise",), metavar="FLOAT")] = None
     """The standard deviation of the noise added to rewards: 0.5 on FrozenLake8x8-v1, else 0."""
 
