@@ -30,5 +30,5 @@ class Corridor(environment.Environment):
         return spaces.Discrete(6)
 
 
-run = fj.train(fj.a2c(), fj.make_env(Corridor(), reward_noise=0.1), steps=20_000, seeds=4)
+run = fj.train(fj.a2c(), fj.make_env(Corridor(), reward_noise=0.1), steps=50_000, seeds=4)
 print(fj.iqm(run.final("episode_return")))

@@ -25,5 +25,5 @@ class Corridor(fj.Env):
         return jnp.array([cell > 0, True])
 
 
-run = fj.train(fj.a2c(), fj.make_env(Corridor(), reward_noise=0.1), steps=20_000, seeds=4)
+run = fj.train(fj.a2c(), fj.make_env(Corridor(), reward_noise=0.1), steps=50_000, seeds=4)
 print(fj.iqm(run.final("episode_return")))

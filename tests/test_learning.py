@@ -38,7 +38,7 @@ class Aim(Corridor):
 @pytest.mark.parametrize("preset", NEURAL)
 def test_continuous_actions_learn(preset):
     steps = 30_000 if preset is fj.ppo else 400_000
-    assert_learns(preset(), Aim(), steps, chance=-3.1, at_least=-1.5)
+    assert_learns(preset(), Aim(), steps, chance=-5.4, at_least=-1.5)
 
 
 @pytest.mark.slow

@@ -213,7 +213,7 @@ def test_a_discrete_observation_is_embedded():
     tables = [
         x.shape for path, x in jax.tree.leaves_with_path(shapes) if path[-1].key == "embedding"
     ]
-    assert sorted(tables) == [(4, 8), (16, 8), (16, 32), (16, 32)]
+    assert sorted(tables) == [(4, 16), (16, 16), (16, 32), (16, 32)]
 
 
 def test_the_program_does_not_grow_with_epochs_or_the_window():

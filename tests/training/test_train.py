@@ -149,7 +149,7 @@ def test_any_optimiser_fits():
         decay = optax.add_decayed_weights(1.0)
         return optax.chain(optax.scale_by_adam(), optax.set_to_zero(), decay, optax.scale(-rate))
 
-    agent = tiny(fj.ppo, optimizer=only_decay, learning_rate=0.01)
+    agent = tiny(fj.ppo, optimizer=only_decay, critic_rate_ratio=1, learning_rate=0.01)
     first, third = (weights(train(agent, SMALL, 16 * updates)) for updates in (1, 3))
     assert_close(third, optax.tree.scale(0.99 ** (2 * 16), first))
 
