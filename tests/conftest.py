@@ -28,3 +28,10 @@ def compilations():
     jax.monitoring.register_event_duration_secs_listener(listen)
     yield seen
     jax.monitoring.unregister_event_duration_listener(listen)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _free_compiled_programs():
+    """Each holds memory maps, and XLA aborts a process that reaches the system's limit on them."""
+    yield
+    jax.clear_caches()
