@@ -89,6 +89,7 @@ class RewardRegression(struct.PyTreeNode):
         deviations = inputs - inputs[:1]  # These are exactly 0 for a constant.
         centre = jnp.where(self.steps > 0, self.centre, inputs[0] + deviations.mean(axis=0))
         spread = jnp.sqrt(((inputs - centre[None]) ** 2).mean(axis=0))
+        spread = jnp.where(spread > 1e-5 * jnp.abs(centre), spread, 0)  # Less is only rounding.
         return self.replace(centre=centre, scale=jnp.where(self.scale > 0, self.scale, spread))
 
     def _features(self, trajectory: Trajectory) -> Array:
