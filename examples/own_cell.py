@@ -21,5 +21,5 @@ class MinimalGate(nn.RNNCellBase):
         return jnp.zeros((input_shape[0], self.width))
 
 
-run = fj.train(fj.a2c(network=MinimalGate()), fj.make_env("MemoryChain-bsuite"), 50_000, seeds=4)
+run = fj.train(fj.a2c(network=MinimalGate()), fj.make_env("MemoryChain-bsuite"), 80_000, seeds=4)
 print(fj.iqm(run.final("episode_return")))

@@ -15,5 +15,5 @@ class SmallConvolution(nn.Module):
 
 
 agent = fj.ppo(network=SmallConvolution())
-run = fj.train(agent, fj.make_env("Breakout-MinAtar"), steps=25_000, seeds=2, log_points=5)
+run = fj.train(agent, fj.make_env("Breakout-MinAtar"), steps=40_000, seeds=2, log_points=5)
 print(fj.iqm(run.final("episode_return")))

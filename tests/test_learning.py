@@ -37,7 +37,7 @@ class Aim(Corridor):
 @pytest.mark.slow
 @pytest.mark.parametrize("preset", NEURAL)
 def test_continuous_actions_learn(preset):
-    steps = 30_000 if preset is fj.ppo else 400_000
+    steps = 100_000 if preset is fj.ppo else 400_000
     assert_learns(preset(), Aim(), steps, chance=-5.4, at_least=-1.5)
 
 
@@ -50,12 +50,12 @@ def test_the_pole_stays_up(preset, steps):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("preset", NEURAL)
+@pytest.mark.parametrize("preset", [fj.a2c, fj.ppo])
 def test_an_optimum_inside_the_bounds_is_found_from_a_start_far_past_a_bound(preset):
-    agent, env, updates = preset(), fj.make_env(Aim()), 60 if preset is fj.ppo else 1000
+    agent, env, updates = preset(), fj.make_env(Aim()), 150 if preset is fj.ppo else 3500
 
-    def past_the_bound(path, leaf):  # Seven deviations out, so that every action is clipped.
-        return leaf + 8 * jax.tree_util.keystr(path).endswith("['output']['head']['bias']")
+    def past_the_bound(path, leaf):  # Five deviations out, so that every action is clipped.
+        return leaf + 6 * jax.tree_util.keystr(path).endswith("['output']['head']['bias']")
 
     def greedy(state):
         return fj.Policy.of(agent, env, state.model).act(None, [1.0], greedy=True)

@@ -253,7 +253,7 @@ SWEEP = """
     checkpoints._SPACING = 1  # Half of the time goes on saving, so that kills land there too.
     write = storage.write
     storage.write = lambda *arguments: (print("saving", flush=True), write(*arguments))
-    agent = fj.ppo(network=fj.MLP((8,)), rollout=8, normalize_obs=True,
+    agent = fj.ppo(network=fj.MLP((8,)), rollout=8, num_envs=4,
                    reward_model=fj.RewardModel())
     fj.train(agent, fj.make_env("CartPole-v1", reward_noise=1), int(sys.argv[2]), 3, progress=False,
              grid={"lam": [0.5, 0.9]}, checkpoint=sys.argv[1], log_points=int(sys.argv[3]))
