@@ -16,18 +16,17 @@ from benchmarks.protocol import (
     POINTS,
     Results,
     Task,
-    final,
     final_iqm,
     measure,
+    of_run,
     print_table,
     steps_to_reach,
     summary,
     tune,
+    worst,
 )
 
 LAKE = "FrozenLake8x8-v1"
-PENDULUM = {"gamma": 0.9, "entropy": 0.0, "normalize_obs": True}
-LARGER_PPO = {"gamma": 0.95, "num_envs": 16, "minibatches": 16, "epochs": 6}
 
 
 def recorded(results, name, preset, task, seeds, settings=None):
@@ -35,27 +34,26 @@ def recorded(results, name, preset, task, seeds, settings=None):
     return results.get(key, lambda: measure(preset(), task, seeds, settings))
 
 
-def defaults(results):
-    """Default settings, 16 seeds."""
+def longer(results):
+    """Default settings for longer than they need, 16 seeds."""
     rows = []
-    for preset, task, settings in [
-        (fj.fiac, Task(LAKE, 0, 3_000_000), {}),
-        (fj.a2c, Task(LAKE, 0, 3_000_000), {}),
-        (fj.fiac, Task("CartPole-v1", 0, 1_000_000), {}),
-        (fj.a2c, Task("CartPole-v1", 0, 1_000_000), {}),
-        (fj.ppo, Task("CartPole-v1", 0, 500_000), {}),
-        (fj.ppo, Task("Pendulum-v1", 0, 1_000_000), PENDULUM | LARGER_PPO),
+    for preset, task in [
+        (fj.fiac, Task(LAKE, 0, 3_000_000)),
+        (fj.a2c, Task(LAKE, 0, 3_000_000)),
+        (fj.fiac, Task("CartPole-v1", 0, 1_000_000)),
+        (fj.a2c, Task("CartPole-v1", 0, 1_000_000)),
+        (fj.ppo, Task("CartPole-v1", 0, 500_000)),
     ]:
-        record = recorded(results, preset.__name__, preset, task, 16, settings)
-        rows.append([preset.__name__, task.name, f"{task.budget:,}", settings, summary(record)])
-    print_table(["agent", "task", "steps", "settings", "final return"], rows)
+        record = recorded(results, preset.__name__, preset, task, 16)
+        rows.append([preset.__name__, task.name, f"{task.budget:,}", summary(record)])
+    print_table(["agent", "task", "steps", "final return"], rows)
 
 
 def against_rejax(results):
     """Both PPOs with the same settings; each final policy then plays 50 fresh episodes."""
-    from benchmarks.peers import rejax_ppo
+    from benchmarks.peers import plain_ppo, rejax_ppo
 
-    agent, seeds, episodes, steps = fj.ppo(entropy=0.01), 16, 50, 499_712
+    agent, seeds, episodes, steps = plain_ppo(entropy=0.01), 16, 50, 499_712
 
     def ours(name):
         run = fj.train(agent, fj.make_env(name), steps, seeds, progress=False)
@@ -86,23 +84,18 @@ def against_rejax(results):
 def noisy(results):
     """`factored_fiac` under noise, 32 seeds, and the study's best other agent on the same seeds."""
     factored = functools.partial(recorded, results, "factored_fiac", fj.factored_fiac)
-    short = {
-        "num_envs": 1,
-        "rollout": 50,
-        "lam": 0.95,
-        "entropy": 1e-3,
-        "critic_learning_rate": 1e-2,
-    }
+    short = {"num_envs": 1, "rollout": 50, "lam": 0.95, "entropy": 1e-3}
+    short |= {"learning_rate": 1e-3, "critic_learning_rate": 1e-2}
     records = {
         "noisy FrozenLake": factored(Task(LAKE, 0.5, 2_000_000), 32),
         "noisy FrozenLake, longer": factored(Task(LAKE, 0.5, 6_400_000), 32),
         "Umbrella": factored(Task("Umbrella", 0, 80_000), 32, short),
-        "noisy CartPole": factored(Task("CartPole-v1", 2, 500_000), 32, {"learning_rate": 2e-3}),
+        "noisy CartPole": factored(Task("CartPole-v1", 2, 500_000), 32),
     }
     print_table(
         ["task", "steps", "settings", "final return", "worst seed"],
         (
-            [name, f"{r['budget']:,}", r["settings"], summary(r), f"{float(final(r).min()):.3f}"]
+            [name, f"{r['budget']:,}", r["settings"], summary(r), worst(r)]
             for name, r in records.items()
         ),
     )
@@ -120,17 +113,17 @@ def noisy(results):
 
 
 def clean(results):
-    """With no noise and equal settings: what `a2c` reaches, and when `factored_fiac` does."""
+    """With no noise and default settings: what `a2c` reaches, and when `factored_fiac` does."""
     rows = []
-    for task, settings in [
-        (Task(LAKE, 0, 1_000_000), {}),
-        (Task("CartPole-v1", 0, 400_000), {"learning_rate": 2e-3}),
-        (Task("Acrobot-v1", 0, 300_000), {"learning_rate": 1e-3}),
-        (Task("Pendulum-v1", 0, 800_000), PENDULUM | {"rollout": 16, "lam": 0.5}),
+    for task in [
+        Task(LAKE, 0, 1_000_000),
+        Task("CartPole-v1", 0, 400_000),
+        Task("Acrobot-v1", 0, 300_000),
+        Task("Pendulum-v1", 0, 800_000),
     ]:
-        plain = recorded(results, "a2c", fj.a2c, task, 32, settings)
-        longer = task._replace(budget=task.budget * 6 // 5)
-        factored = recorded(results, "factored_fiac", fj.factored_fiac, longer, 32, settings)
+        plain = recorded(results, "a2c", fj.a2c, task, 32)
+        extended = task._replace(budget=task.budget * 6 // 5)
+        factored = recorded(results, "factored_fiac", fj.factored_fiac, extended, 32)
         reached = (steps_to_reach(record, final_iqm(plain)) for record in (plain, factored))
         rows.append([task.name, f"{task.budget:,}", summary(plain), summary(factored), *reached])
     header = ["task", "steps", "a2c", "factored_fiac at 1.2×", "a2c's steps to a2c's", "factored's"]
@@ -196,20 +189,19 @@ def memory_and_masks(results):
         agent = preset(network=network())
 
         def curves(agent=agent, env=env, steps=steps):
-            run = fj.train(agent, env, steps, 8, log_points=POINTS, progress=False)
-            return {"budget": steps, "curves": run.metric().round(3).values.tolist()}
+            return of_run(fj.train(agent, env, steps, 8, log_points=POINTS, progress=False))
 
         record = results.get(f"{preset.__name__} with {network.__name__} on {task}", curves)
-        worst = f"{float(final(record).min()):.3g}"
-        rows.append([task, preset.__name__, network.__name__, f"{steps:,}", summary(record), worst])
+        scores = (summary(record), worst(record))
+        rows.append([task, preset.__name__, network.__name__, f"{steps:,}", *scores])
     print_table(["task", "agent", "network", "steps", "final return", "worst seed"], rows)
 
 
 def main(
-    part: Literal["defaults", "against_rejax", "noisy", "clean", "held_out", "memory_and_masks"], /
+    part: Literal["longer", "against_rejax", "noisy", "clean", "held_out", "memory_and_masks"], /
 ):
     """Run one part."""
-    parts = (defaults, against_rejax, noisy, clean, held_out, memory_and_masks)
+    parts = (longer, against_rejax, noisy, clean, held_out, memory_and_masks)
     next(run for run in parts if run.__name__ == part)(Results("learning"))
 
 

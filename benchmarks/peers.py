@@ -1,4 +1,4 @@
-"""Other libraries' PPO, set to do the same work as `fj.ppo`, with their evaluation off."""
+"""Other libraries' PPO, set to do the same work as ours, with their evaluation off."""
 
 import gymnax
 import jax
@@ -6,7 +6,15 @@ import jax.numpy as jnp
 from gymnax.environments import spaces
 from jax.sharding import Mesh, PartitionSpec
 
+import fiac_jax as fj
 from benchmarks.direct_fiac import Lake
+from fiac_jax.algorithms.presets import IN_TASK_UNITS
+
+
+def plain_ppo(**settings):
+    """Our PPO as the peers have it: no normalisers, and one rate for actor and critic."""
+    shared = {"num_envs": 4, "critic_rate_ratio": 1, "max_grad_norm": 0.5}
+    return fj.ppo(**IN_TASK_UNITS | shared | settings)
 
 
 class OneHotLake(Lake):

@@ -128,6 +128,16 @@ def summary(record):
     return f"{iqm:.{digits}f} [{low:.{digits}f}, {high:.{digits}f}]"
 
 
+def of_run(run):
+    """A run of `POINTS` log points, as a record for `Results`."""
+    curves = [[float(f"{x:.4g}") for x in row] for row in run.metric().values]
+    return {"budget": int(run.metrics["step"][-1]), "curves": curves}
+
+
+def worst(record):
+    return f"{float(final(record).min()):.3g}"
+
+
 def print_table(header, rows):
     for row in (header, ["---"] * len(header), *rows):
         print("| " + " | ".join(map(str, row)) + " |")

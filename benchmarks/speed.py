@@ -21,14 +21,16 @@ import fiac_jax as fj
 from benchmarks import direct_fiac, peers
 from benchmarks.protocol import print_table
 from benchmarks.study import PAPER_NETWORK
+from fiac_jax.algorithms.presets import IN_TASK_UNITS
 
 LAKE, POLE = "FrozenLake8x8-v1", "CartPole-v1"
-PAPER = {
+PAPER = IN_TASK_UNITS | {
     "network": PAPER_NETWORK,
     "num_envs": 1,
     "baseline": False,
     "max_grad_norm": None,
     "learning_rate": direct_fiac.RATE,
+    "critic_rate_ratio": 1,
     "lam": direct_fiac.LAM,
     "entropy": direct_fiac.ENTROPY,
 }
@@ -81,7 +83,7 @@ def sharded_rejax(*work):
     os.environ["JAX_NUM_CPU_DEVICES"] = "2"  # This process has read its settings already.
     worker = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
     _, task, steps, seeds = work
-    ask = functools.partial(worker.submit, _in_worker, (fj.ppo(), task, steps, seeds))
+    ask = functools.partial(worker.submit, _in_worker, (peers.plain_ppo(), task, steps, seeds))
     return ask(False).result(), lambda: ask(True).result()
 
 
@@ -117,8 +119,9 @@ def workloads():
     by_hand = {"rejax on two devices": sharded_rejax} if jax.default_backend() == "cpu" else {}
     pole = products(4, 64, 64, 2) + products(4, 64, 64, 1)
     lake = (products(32, 64, 64, 4) + products(32, 64, 64, 1)) * 64 / 2048
-    yield "PPO, CartPole", (fj.ppo(), POLE, 102_400, 32), rejax | ajax | by_hand, 13 * pole
-    yield "PPO, FrozenLake", (fj.ppo(num_envs=16), LAKE, 102_400, 32), rejax, 49 * lake
+    ppo = peers.plain_ppo
+    yield "PPO, CartPole", (ppo(), POLE, 102_400, 32), rejax | ajax | by_hand, 13 * pole
+    yield "PPO, FrozenLake", (ppo(num_envs=16), LAKE, 102_400, 32), rejax, 49 * lake
     for name, task, rollout, of_state in (
         ("FrozenLake", LAKE, 200, 7 * products(32, 256, 256, 256) * 64 / 200),
         ("CartPole", POLE, 500, 7 * products(4, 256, 256, 256)),

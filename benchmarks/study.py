@@ -14,6 +14,7 @@ from matplotlib.ticker import EngFormatter
 
 import fiac_jax as fj
 from benchmarks.protocol import Results, Task, as_array, measure, print_table, summary, tune
+from fiac_jax.algorithms.presets import IN_TASK_UNITS
 from fiac_jax.results.style import Figure, line_styles, tidy
 
 FIGURES = Path(__file__).parent.parent / "docs" / "figures"
@@ -32,6 +33,7 @@ ABLATION = {
     "states, rewards": fj.Window(states=20, rewards=20),
     "states, actions, rewards": fj.Window(states=20, actions=20, rewards=20),
 }
+AS_IN_THE_PAPER = IN_TASK_UNITS | {"critic_rate_ratio": 1, "entropy": 1e-3}
 PUBLISHED = {"episodic": True, "num_envs": 1, "max_grad_norm": None}
 PAPER_NETWORK = fj.MLP((256, 256, 256), layer_norm=True)
 SEEDS = 12
@@ -44,15 +46,17 @@ _PAPER_GRIDS = {
 
 def agents_for(task, paper_size=False):
     """Each agent by its label. Those not in their published form stream and subtract a baseline."""
-    shared = {"entropy": 1e-3, "network": PAPER_NETWORK if paper_size else fj.MLP()}
-    streaming = {"num_envs": 1, "rollout": 50} if task.name == "Umbrella" else {}
-    sized = {"embed": 32} if paper_size else {}
+    shared = AS_IN_THE_PAPER | {"network": PAPER_NETWORK if paper_size else fj.MLP()}
+    is_short = task.name == "Umbrella"
+    streaming = {"num_envs": 1, "rollout": 50} if is_short else {"num_envs": 4}
+    streaming |= {"max_grad_norm": 0.5}
+    sized = {"embed": 32 if paper_size else 8}
     unbased = {
         "FIAC": functools.partial(fj.fiac, **sized),
         "Q-TD-AC": functools.partial(fj.q_td_ac, **sized),
         "V-TD-AC": fj.v_td_ac,
     }
-    if task.name == "Umbrella":
+    if is_short:
         for label, hidden in (("FIAC, final reward", False), ("FIAC, hidden at first", True)):
             unbased[label] = functools.partial(fj.fiac, feature=fj.FinalReward(hidden), **sized)
     published = {k: make(baseline=False, **PUBLISHED, **shared) for k, make in unbased.items()}
@@ -61,7 +65,7 @@ def agents_for(task, paper_size=False):
     return {
         **{f"{label} (published)": agent for label, agent in published.items()},
         **{label: make(**streaming, **shared) for label, make in others.items()},
-        "PPO": fj.ppo(**streaming, **shared, minibatches=2 if streaming else 4),
+        "PPO": fj.ppo(**streaming, **shared, minibatches=2 if is_short else 4),
     }
 
 

@@ -23,14 +23,19 @@ _PAPER = (
 )
 _LAKE, _POLE = "FrozenLake8x8-v1", "CartPole-v1"
 WORKLOADS = {
-    "PPO, CartPole": ("ppo()", _POLE, 51_200, 32),
+    "PPO, CartPole": ("ppo(num_envs=4)", _POLE, 51_200, 32),
     "PPO, FrozenLake": ("ppo(num_envs=16)", _LAKE, 102_400, 32),
     "FIAC, FrozenLake": (f"fiac(rollout=200, embed=32, {_PAPER})", _LAKE, 12_000, 10),
     "FIAC, CartPole": (f"fiac(rollout=500, embed=32, {_PAPER})", _POLE, 10_000, 10),
     "factored_fiac, FrozenLake": (f"factored_fiac(rollout=200, {_PAPER})", _LAKE, 30_000, 10),
     "factored_fiac, CartPole": (f"factored_fiac(rollout=500, {_PAPER})", _POLE, 12_000, 10),
     "one_step_ac": ("one_step_ac()", "HazardGrid", 30_000, 1024),
-    "PPO with a window critic": ("ppo(critic=fj.FutureCritic())", _LAKE, 25_600, 8),
+    "PPO with a window critic": (
+        "ppo(critic=fj.FutureCritic(embed=8), num_envs=4)",
+        _LAKE,
+        25_600,
+        8,
+    ),
 }
 _TURN = """
 import json, time
