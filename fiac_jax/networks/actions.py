@@ -21,7 +21,7 @@ class UnitBox(Box):
 
     @property
     def is_bounded(self) -> np.ndarray:
-        return ~np.ma.getmaskarray(self._bounds()).any(axis=0)
+        return self._bounds().count(axis=0) == 2
 
     @property
     def radius(self) -> np.ndarray:
