@@ -10,6 +10,7 @@ from jax import Array
 
 from fiac_envs.checks import InputError
 from fiac_envs.env import Env, State
+from fiac_envs.info import numbers_in
 from fiac_envs.probes import CodeVersion
 from fiac_envs.spaces import Space, Value
 
@@ -20,6 +21,7 @@ class Transition(NamedTuple):
     terminated: Array  # [] bool: the task ended
     truncated: Array  # [] bool: the time limit was reached
     restart: State  # where the next episode starts, if this one is over
+    info: Any = None  # the environment's own
 
 
 class Outcome(NamedTuple):
@@ -28,6 +30,7 @@ class Outcome(NamedTuple):
     reward: Array
     terminated: Array
     truncated: Array
+    info: dict[str, Array]  # its single numbers, each []
 
 
 class Recipe(NamedTuple):
@@ -77,13 +80,13 @@ class Task(Env, ABC):
 
     def step(self, key: Array, state: State, action: Array) -> tuple[State, Any, Any, Any]:
         moved = self.transition(self.draw(key, ()), state, action, 0)
-        return moved.state, moved.reward, moved.terminated, {}
+        return moved.state, moved.reward, moved.terminated, moved.info or {}
 
     def advance(
         self, draws: Any, state: State, action: Array, time: Array | int
     ) -> tuple[State, Outcome]:
         """Take one step, free of reward noise, and start a new episode if this one is over."""
-        state, reward, *ends, restart = self.transition(
+        state, reward, *ends, restart, info = self.transition(
             draws, state, self.action_space.clip(jnp.asarray(action)), time
         )
         terminated, truncated = (jnp.bool_(end).reshape(()) for end in ends)
@@ -94,6 +97,7 @@ class Task(Env, ABC):
             jnp.float32(reward).reshape(()),
             done if self.ends_at_limit else terminated,
             truncated,
+            {name: jnp.float32(x).reshape(()) for name, x in numbers_in(info).items()},
         )
         onward = jax.tree.map(
             lambda new, x: jnp.where(done, new, x).astype(new.dtype), restart, state

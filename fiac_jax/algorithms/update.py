@@ -39,6 +39,7 @@ class Info(NamedTuple):
     grad_norm: Array  # the actor's, before clipping
     invalid_steps: Array  # how many had an index outside its space, or no action allowed
     metrics: Metrics  # what the losses logged, each a mean over this update
+    info: Metrics  # the numbers in `info` at the last step of those episodes, summed
 
 
 class LossStats(NamedTuple):
@@ -107,7 +108,7 @@ def learn(
     )
     return state, Info(
         episodes=((raw.terminated | raw.truncated) & raw.live).sum(dtype=jnp.float32),
-        **{name: total.sum() for name, total in ended._asdict().items()},
+        **jax.tree.map(jnp.sum, ended)._asdict(),
         live_steps=raw.live.sum(dtype=jnp.float32),
         critic_loss=size * stats.critic_loss,
         entropy=size * stats.entropy,

@@ -22,6 +22,7 @@ class Episodes(NamedTuple):
     episode_return: Array  # [N]
     discounted_return: Array  # [N]
     episode_length: Array  # [N]
+    info: dict[str, Array]  # each [N]: the numbers in the `info` of an episode's last step
 
 
 class Running(NamedTuple):
@@ -69,7 +70,7 @@ def rollout(
     length, num_envs = action_noise.shape[:2]
     draw_key, reward_noise_key = jax.random.split(key)
 
-    def step(carry: tuple[Running, Episodes, Array], inputs: Any) -> tuple[Any, Trajectory]:
+    def step(carry: tuple[Running, Episodes, Array], inputs: Any) -> tuple[Any, Any]:
         (now, ended, live), (env_randomness, noise) = carry, inputs
         obs, mask = (
             jax.vmap(read, axis_size=num_envs)(now.env_state)
@@ -84,6 +85,7 @@ def rollout(
             now.episode_return + outcome.reward,
             now.discounted_return + now.discount * outcome.reward,
             time,
+            {},
         )
         ended = jax.tree.map(lambda total, x: total + jnp.where(done & live, x, 0), ended, so_far)
         following = Running(
@@ -114,14 +116,16 @@ def rollout(
             observation_space=env.observation_space,
             action_space=env.action_space,
         )
-        return (following, ended, live & ~done if episodic else live), record
+        last_info = {name: jnp.where(done & live, x, 0) for name, x in outcome.info.items()}
+        return (following, ended, live & ~done if episodic else live), (record, last_info)
 
-    nothing_ended = Episodes(*jnp.zeros((3, num_envs), jnp.float32))
-    (running, ended, _), steps = jax.lax.scan(
+    zeros = jnp.zeros(num_envs, jnp.float32)
+    (running, ended, _), (steps, last_info) = jax.lax.scan(
         step,
-        (running, nothing_ended, jnp.ones(num_envs, bool)),
+        (running, Episodes(zeros, zeros, zeros, {}), jnp.ones(num_envs, bool)),
         (env.draw(draw_key, (length, num_envs)), action_noise),
     )
+    ended = ended._replace(info={name: x.sum(axis=0) for name, x in last_info.items()})
     if not episodic:  # As a constant, it costs nothing.
         steps = steps.replace(live=jnp.ones_like(steps.live))
     return running, steps.replace(reward=env.add_noise(reward_noise_key, steps.reward)), ended

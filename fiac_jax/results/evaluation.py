@@ -18,6 +18,7 @@ from fiac_jax.core.arrays import Memory, take
 from fiac_jax.core.rollout import Episodes, invalid_steps, rollout, start
 from fiac_jax.networks import normalizers
 from fiac_jax.networks.distributions import Distribution, action_noise
+from fiac_jax.results.metrics import INFO
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -43,7 +44,9 @@ def play(
         raise invalid_error(env)
     if not is_finite.all():
         raise InputError(f"{DIVERGED}, or else {env.name} gave it a NaN")
-    played = xr.Dataset({name: ("episode", np.ravel(x)) for name, x in episodes._asdict().items()})
+    sums = episodes._asdict()
+    sums |= {INFO + name: x for name, x in sums.pop("info").items()}
+    played = xr.Dataset({name: ("episode", np.ravel(x)) for name, x in sums.items()})
     played["discounted_return"].attrs["gamma"] = gamma
     return played
 

@@ -21,8 +21,14 @@ DESCRIPTIONS = {
 }
 LOWER_IS_BETTER = ("critic_loss", "grad_norm", "diverged")
 DISCOUNTED = ("exact_return", "discounted_return")
-OF_EPISODES = ("episode_return", "discounted_return", "episode_length")
+INFO = "info_"  # begins the name of a number from the environment's `info`
 _COUNTS = ("diverged", "live_steps", "episodes")
+
+
+def is_of_episodes(name: str) -> bool:
+    """Whether a metric is a mean over the episodes that ended."""
+    sums = ("episode_return", "discounted_return", "episode_length")
+    return name in sums or name.startswith(INFO)
 
 
 class Log:
@@ -36,13 +42,14 @@ class Log:
         if self.marks:
             row["diverged"] |= self.rows["diverged"][-1]
             row["live_steps"] += self.rows["live_steps"][-1]
-        for name, values in row.items():
+        # An `info` may hold a number only now and then, and older releases logged fewer metrics.
+        absent = np.full(row["diverged"].shape, np.nan)
+        for name in [*(self.rows | row)]:
+            values = row[name] if name in row else absent.copy()
             if name not in _COUNTS:
                 # An infinity ranks last and, unlike NaN, is not skipped by a later mean.
                 values[row["diverged"]] = np.inf if name in LOWER_IS_BETTER else -np.inf
-            if name not in self.rows:  # An older release may not have logged it.
-                self.rows[name] = [np.full(values.shape, np.nan)] * len(self.marks)
-            self.rows[name].append(values)
+            self.rows.setdefault(name, [absent] * len(self.marks)).append(values)
         self.marks.append(mark)
 
     def dataset(

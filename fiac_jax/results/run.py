@@ -15,7 +15,7 @@ from fiac_jax.algorithms.agent import Agent
 from fiac_jax.algorithms.model import Model
 from fiac_jax.core.arrays import take
 from fiac_jax.networks.network import has_memory
-from fiac_jax.results.metrics import DISCOUNTED, LOWER_IS_BETTER, OF_EPISODES
+from fiac_jax.results.metrics import DISCOUNTED, LOWER_IS_BETTER, is_of_episodes
 from fiac_jax.results.policy import Policy
 
 if TYPE_CHECKING:
@@ -91,7 +91,7 @@ class Run:
         is_late = values["step"] > (1 - FINAL_SHARE) * values["step"][-1]
         late = values.isel(step=is_late)
         mean = late.mean("step", keep_attrs=True)
-        if values.name not in OF_EPISODES or "episodes" not in self.metrics:
+        if not is_of_episodes(str(values.name)) or "episodes" not in self.metrics:
             return mean
         episodes = self.metrics["episodes"].isel(step=is_late)
         pooled = (late * episodes).sum("step") / episodes.sum("step")

@@ -19,7 +19,7 @@ from fiac_jax.algorithms.update import Info, update
 from fiac_jax.core.arrays import take
 from fiac_jax.core.tracing import in_train
 from fiac_jax.results.evaluation import invalid_error
-from fiac_jax.results.metrics import DESCRIPTIONS
+from fiac_jax.results.metrics import DESCRIPTIONS, INFO
 from fiac_jax.results.run import Point
 from fiac_jax.training import placement, program
 from fiac_jax.training.measures import exact_returns, measure
@@ -57,8 +57,9 @@ class Group:
             traced = update.trace(*one, self.state_shapes)
         self._info = jax.tree.structure(traced.out_info[1])
         self._sums = len(jax.tree.leaves(traced.out_info[1]))
-        for name in traced.out_info[1].metrics.keys() & {*DESCRIPTIONS, "seed", "step"}:
-            raise InputError(f"a part logs {name}, which is one of the library's names: rename it")
+        for name in traced.out_info[1].metrics:
+            if name in (*DESCRIPTIONS, "seed", "step") or name.startswith(INFO):
+                raise InputError(f"a part logs {name}, a name that the library keeps: rename it")
         report = placement.size_in_bytes(program.blank_report(agent, env, self._sums))
         self.log_points_a_call = int(np.clip(_REPORT_BYTES // report, 1, _MOST_LOG_POINTS_A_CALL))
         # Reports are gathered one at a time, and the log is copied into the run's Dataset.

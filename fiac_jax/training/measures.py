@@ -8,6 +8,7 @@ import numpy as np
 
 from fiac_envs.finite.exact import start_values
 from fiac_jax.algorithms.update import Info
+from fiac_jax.results.metrics import INFO
 from fiac_jax.results.run import Point
 
 _STATES_PER_SOLVE = 4096
@@ -25,8 +26,9 @@ def measure(total: Info, finite: np.ndarray, updates: int) -> dict[str, np.ndarr
             "entropy": total.entropy / total.live_steps,
             "grad_norm": total.grad_norm / updates,
             "live_steps": total.live_steps.round(),
-            "diverged": ~(finite & np.isfinite(np.array(total[:-1])).all(axis=0)),
+            "diverged": ~(finite & np.isfinite(np.array(total[:-2])).all(axis=0)),
             **{name: values / updates for name, values in total.metrics.items()},
+            **{f"{INFO}{name}": x / total.episodes for name, x in total.info.items()},
         }
     return {name: np.asarray(values) for name, values in metrics.items()}
 

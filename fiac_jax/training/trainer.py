@@ -188,12 +188,17 @@ def as_run(grid: Grid, log: Log, timing: Timing, models: list[Model]) -> Run:
 
 
 def _snapshot(saved: Saved, index: int, group: Group) -> tuple[Any, Any]:
+    arrays, totals = saved.arrays, group.total_shapes()
     if saved.written_in == 1:
         space = group.points[0].env.observation_space
-        saved = saved._replace(
-            arrays=format_1.with_observations_in(space, f"group{index}", saved.arrays)
-        )
+        arrays = format_1.with_observations_in(space, f"group{index}", arrays)
+    # `info` may have gained or lost a number. A new one is unknown for episodes already counted.
+    info = f"totals{index}.info."
+    unknown = np.float32(np.where(arrays[f"totals{index}.episodes"] > 0, np.nan, 0))
+    sums = {info + name: arrays.get(info + name, unknown) for name in totals.info}
+    others = {name: x for name, x in arrays.items() if not name.startswith(info)}
+    saved = saved._replace(arrays=others | sums)
     return (
         storage.unflatten(f"group{index}", group.state_shapes, saved, (group.size,)),
-        storage.unflatten(f"totals{index}", group.total_shapes(), saved, (group.size,)),
+        storage.unflatten(f"totals{index}", totals, saved, (group.size,)),
     )

@@ -26,6 +26,7 @@ from fiac_envs.task import Transition
 NAMES: list[str] = gymnax.registered_envs
 _MEMBERS = ("default_params", "reset", "step", "action_space", "observation_space")
 _LIMIT = "max_steps_in_episode"
+_BOOKKEEPING = ("discount", "terminated", "truncated", "final_observation")
 
 
 class GymnaxState(NamedTuple):
@@ -87,13 +88,14 @@ class GymnaxTask(Adapter):
         key, restart = draws
         arguments = (key, state.inner, action, self.params)
         if self.has_plain_step:
-            obs, inner, reward, terminated, _ = self.call("step_env", *arguments)
+            obs, inner, reward, terminated, info = self.call("step_env", *arguments)
             truncated = self.call("is_truncated", inner, self.params)
         else:
             onward, inner, reward, terminated, truncated, info = self.call("step", *arguments)
             obs, restart = info["final_observation"], GymnaxState(self.observation(onward), inner)
         successor = GymnaxState(self.observation(obs), inner)
-        return Transition(successor, reward, terminated, truncated, restart)
+        info = {name: x for name, x in (info or {}).items() if name not in _BOOKKEEPING}
+        return Transition(successor, reward, terminated, truncated, restart, info)
 
     def check_code(self) -> None:
         given = self.recipe.params if self.recipe else {}

@@ -60,8 +60,8 @@ class OwnTask(Adapter):
 
     def transition(self, draws: Any, state: State, action: Array, time: Array | int) -> Transition:
         key, restart = draws
-        state, reward, terminated, _ = self.call("step", key, state, action)
-        return Transition(state, reward, terminated, self.is_last_step(time), restart)
+        state, reward, terminated, info = self.call("step", key, state, action)
+        return Transition(state, reward, terminated, self.is_last_step(time), restart, info)
 
     def _built(self, source: Any, settings: dict[str, Any]) -> Env:
         for name in settings:
