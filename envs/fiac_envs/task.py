@@ -20,7 +20,7 @@ class Transition(NamedTuple):
     reward: Array  # []: free of reward noise
     terminated: Array  # [] bool: the task ended
     truncated: Array  # [] bool: the time limit was reached
-    restart: State  # where the next episode starts, if this one is over
+    restart: Any  # for `restarted`: where the next episode starts, if this one is over
     info: Any = None  # the environment's own
 
 
@@ -68,11 +68,15 @@ class Task(Env, ABC):
 
     @abstractmethod
     def draw(self, key: Array, shape: tuple[int, ...]) -> Any:
-        """Return the randomness of `shape` transitions, the resets after them included."""
+        """Return the randomness of `shape` transitions, that of the resets after them included."""
 
     @abstractmethod
     def transition(self, draws: Any, state: State, action: Array, time: Array | int) -> Transition:
         """Take the step that follows `time` earlier ones in its episode."""
+
+    def restarted(self, restart: Any, is_over: Array) -> State:
+        """The first state of the next episode. It may be anything unless this one `is_over`."""
+        return restart
 
     def state_id(self, state: State) -> Array | None:
         """The index of `state`, on a finite MDP."""
@@ -99,9 +103,8 @@ class Task(Env, ABC):
             truncated,
             {name: jnp.float32(x).reshape(()) for name, x in numbers_in(info).items()},
         )
-        onward = jax.tree.map(
-            lambda new, x: jnp.where(done, new, x).astype(new.dtype), restart, state
-        )
+        first = self.restarted(restart, done)
+        onward = jax.tree.map(lambda x, y: jnp.where(done, x, y).astype(x.dtype), first, state)
         return onward, outcome
 
     def is_last_step(self, time: Array | int) -> Any:

@@ -2,13 +2,14 @@
 
 import inspect
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from fiac_envs.adapters import resets
 from fiac_envs.checks import InputError
 from fiac_envs.env import State
 from fiac_envs.probes import CodeVersion, Probe, seeded
@@ -39,18 +40,29 @@ class _KeyData:
     impl: str = field(metadata={"static": True})
 
 
+class _Deferred(NamedTuple):
+    """A reset that waits until an episode ends. The key gives the state that it would have now."""
+
+    key: Array
+
+
 class Adapter(Task):
     """A task that calls the methods of `source`, whose states it keeps as plain arrays."""
 
     static_fields = (*Task.static_fields, "source")
     source: Held
 
-    def draw(self, key: Array, shape: tuple[int, ...]) -> tuple[Array, State]:
+    def draw(self, key: Array, shape: tuple[int, ...]) -> tuple[Array, Any]:
         step_key, reset_key = jax.random.split(key)
-        reset = self.reset
+        reset: Any = _Deferred if resets.is_costly(lambda: self.reset(probe_key())) else self.reset
         for _ in shape:
             reset = jax.vmap(reset)
         return threefry_keys(step_key, shape), reset(jax.random.split(reset_key, shape))
+
+    def restarted(self, restart: Any, is_over: Array) -> State:
+        if not isinstance(restart, _Deferred):
+            return restart
+        return resets.only_if(is_over, type(self).reset, self, restart.key)
 
     def probe(self) -> Probe:
         """Short episodes in which each environment leans towards other actions."""

@@ -54,8 +54,8 @@ def check_read(task: Any, names: Collection[str]) -> None:
     def first_step(*values: Any) -> Any:
         params = dataclasses.replace(task.params, **dict(zip(traced, values, strict=True)))
         changed, key = task.replace(params=with_derived(params, names)), probe_key()
-        action = task.action_space.zeros()
-        return changed.advance(changed.draw(key, ()), changed.reset(key), action, 0)
+        state, action = changed.reset(key), jnp.asarray(task.action_space.zeros())
+        return state, changed.transition(changed.draw(key, ()), state, action, 0)
 
     jaxpr = jax.make_jaxpr(first_step)(*(getattr(task.params, name) for name in traced)).jaxpr
     _, is_read = dce_jaxpr(jaxpr, True)
