@@ -1,6 +1,7 @@
 """Checks on what users pass in, with errors that name the cause."""
 
 import difflib
+import inspect
 import math
 import os
 import re
@@ -46,9 +47,9 @@ def seed(name: str, value: Any) -> np.uint32:
     return np.uint32(integer(name, value, 0, 2**32 - 1))
 
 
-def time_limit(value: Any) -> int | None:
+def time_limit(value: Any, name: str = "time_limit") -> int | None:
     """Return `value` as a number of steps that an int32 can count, or None."""
-    return None if value is None else integer("time_limit", value, high=2**31 - 1)
+    return None if value is None else integer(name, value, high=2**31 - 1)
 
 
 def key(value: Any) -> Any:
@@ -95,6 +96,37 @@ def known(
 def named(kind: str, name: str, valid: Collection[str]) -> str:
     """Like `known`, for a name that may be typed in any case."""
     return known(kind, {x.lower(): x for x in valid}.get(name.lower(), name), valid)
+
+
+def name_of(source: Any) -> str:
+    """What to call a class, a function, a partial one, or any other object."""
+    source = getattr(source, "func", source)
+    name = getattr(source, "__name__", type(source).__name__)
+    return name if name.isidentifier() else "environment"
+
+
+def keywords_of(function: Any) -> tuple[str, ...]:
+    """The arguments that a function or a class takes by name."""
+    taken = inspect.signature(function).parameters.values()
+    return tuple(x.name for x in taken if x.kind in (x.POSITIONAL_OR_KEYWORD, x.KEYWORD_ONLY))
+
+
+def required_by(function: Any) -> set[str]:
+    """Those of its arguments that have no default."""
+    taken = inspect.signature(function).parameters
+    return {name for name in keywords_of(function) if taken[name].default is taken[name].empty}
+
+
+def arguments(name: str, function: Any, keywords: Mapping[str, Any]) -> None:
+    """Raise unless `function`, which builds `name`, can be called with `keywords`."""
+    signature = inspect.signature(function)
+    if not any(x.kind is x.VAR_KEYWORD for x in signature.parameters.values()):
+        for keyword in keywords:
+            known(f"setting of {name}", keyword, [*signature.parameters, "time_limit"])
+    try:
+        signature.bind(**keywords)
+    except TypeError as error:
+        raise InputError(f"cannot build {name}: {error}") from error
 
 
 def short(value: Any, width: int = 100) -> str:

@@ -1,15 +1,19 @@
 """Building tasks: by name, from a user's environment, or from another task."""
 
+import inspect
 from typing import Any
 
-from fiac_envs import checks
+from fiac_envs import catalogue, checks
 from fiac_envs.adapters.foreign import Adapter
 from fiac_envs.adapters.own import OwnTask
 from fiac_envs.checks import InputError
 from fiac_envs.env import Env
 from fiac_envs.finite import tasks
 from fiac_envs.finite.mdp import FiniteMDP
+from fiac_envs.host import task as host
+from fiac_envs.outline import Outline
 from fiac_envs.probes import CodeVersion
+from fiac_envs.suites.task import suite_task
 from fiac_envs.task import Recipe, Task
 
 COMMON_SETTINGS = ("reward_noise", "time_limit", "ends_at_limit")
@@ -19,13 +23,15 @@ def make_env(name_or_env: Any, reward_noise: float | None = None, **params: Any)
     """Build an environment, or change the settings of one.
 
     Args:
-        name_or_env: `"HazardGrid"`, `"Umbrella"`, a Gymnasium toy-text id, a gymnax id, your own
-            `Env` or gymnax environment, or an environment that this library built.
+        name_or_env: a name such as `"Umbrella"`, `"CartPole-v1"`, `"brax::hopper"` or
+            `"gymnasium::LunarLander-v3"` (`fiac envs` lists them); your own `Env`; an environment
+            of gymnax or another JAX suite; a `gymnasium.Env` class; a function that returns any of
+            those; or an environment that this library built.
         reward_noise: the standard deviation of Gaussian noise added to every reward that an agent
             learns from (0 unless given). Metrics are free of it.
         **params: `time_limit`; `ends_at_limit`, which says that the limit is part of the task, so
             that no value follows it; and the task's own keywords, such as `length` for Umbrella,
-            `action_mask` for Taxi, or those of a gymnax environment's constructor and params.
+            `action_mask` for Taxi, or those of the environment's constructor and params.
 
     Returns:
         An environment for `train`. Your own code is read as it stands now.
@@ -36,7 +42,7 @@ def make_env(name_or_env: Any, reward_noise: float | None = None, **params: Any)
     """
     if reward_noise is not None:
         params["reward_noise"] = reward_noise
-    task = versioned(build(name_or_env, **params))
+    task = versioned(build(catalogue.registered(name_or_env), **params))
     task.check_time_limit()
     task.check_code()
     return task
@@ -44,15 +50,16 @@ def make_env(name_or_env: Any, reward_noise: float | None = None, **params: Any)
 
 def build(source: Any, **params: Any) -> Task:
     """`make_env` without the checks that run the environment."""
-    noise = params.pop("reward_noise", source.reward_noise if isinstance(source, Task) else 0.0)
-    noise = checks.number("reward_noise", noise, low=0)
+    noise = {"reward_noise": source.reward_noise} if isinstance(source, Task) else {}
+    if "reward_noise" in params:
+        noise = {"reward_noise": checks.number("reward_noise", params.pop("reward_noise"), low=0)}
     earlier, changed = source, params.keys()
     if isinstance(source, Task):
-        if not (params or source.version):
-            return source.replace(reward_noise=noise)
+        if not (params or source.version) or type(source) is Outline:
+            return source.replace(**noise)
         source, given = source.recipe or (source, {})
         params = given | params
-    source = _canonical(source) if isinstance(source, str) else source
+    source = catalogue.canonical(source) if isinstance(source, str) else source
     if isinstance(earlier, OwnTask) and changed <= set(COMMON_SETTINGS) - set(earlier.settings):
         task: Task = earlier.with_limit(params)
     else:
@@ -60,7 +67,7 @@ def build(source: Any, **params: Any) -> Task:
     ends = checks.flag("ends_at_limit", params.get("ends_at_limit", task.ends_at_limit))
     if ends and task.time_limit is None:
         raise InputError(f"ends_at_limit needs a time_limit, and {task.name} has none")
-    return task.replace(reward_noise=noise, ends_at_limit=ends, recipe=Recipe(source, params))
+    return task.replace(**noise, ends_at_limit=ends, recipe=Recipe(source, params))
 
 
 def as_it_stands(env: Any) -> Task:
@@ -77,19 +84,32 @@ def versioned(task: Task) -> Task:
     return task
 
 
-def _canonical(name: str) -> str:
-    if name.lower() in map(str.lower, tasks.NAMES):
-        return checks.named("environment", name, tasks.NAMES)
-    from fiac_envs.adapters import gymnax  # Slow to import, and it starts JAX's backend.
-
-    return checks.named("environment", name, [*tasks.NAMES, *gymnax.NAMES])
-
-
 def _adapted(source: Any, params: dict[str, Any]) -> Task:
-    if isinstance(source, FiniteMDP) or (isinstance(source, str) and source in tasks.NAMES):
+    is_name = isinstance(source, str)
+    if isinstance(source, FiniteMDP) or (is_name and source in tasks.NAMES):
         return tasks.finite_task(source, **params)
-    if isinstance(source, Env) or (isinstance(source, type) and issubclass(source, Env)):
+    if isinstance(source, Env) or (inspect.isclass(source) and issubclass(source, Env)):
         return OwnTask(source, **params)
-    from fiac_envs.adapters.gymnax import GymnaxTask
+    if suite := catalogue.suite_of(source):
+        return suite_task(suite, source, **params)
+    if host.is_gymnasium(source) or (is_name and source.startswith("gymnasium::")):
+        return host.HostTask(source, **params)
+    if callable(source):
+        return _from_function(source, params)
+    from fiac_envs.adapters.gymnax import GymnaxTask  # Slow to import, and it starts JAX's backend.
 
     return GymnaxTask(source, **params)
+
+
+def _from_function(function: Any, params: dict[str, Any]) -> Task:
+    """The function gets the settings that it takes, and what it returns gets the rest."""
+    keywords, ours = checks.keywords_of(function), (*COMMON_SETTINGS, *host.OWN_SETTINGS)
+    takes_any = inspect.getfullargspec(function).varkw is not None
+    own = {k: x for k, x in params.items() if k in keywords or (takes_any and k not in ours)}
+    checks.arguments(checks.name_of(function), function, own)
+    made = function(**own)
+    if host.is_gymnasium(made) and not inspect.isclass(made):
+        made.close()
+        return host.HostTask(function, **params)
+    task = build(made, **{name: x for name, x in params.items() if name not in own})
+    return task.replace(settings=(*keywords, *task.settings))

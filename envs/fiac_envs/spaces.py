@@ -9,7 +9,7 @@ import math
 import operator
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, is_dataclass
 from typing import Any
 
 import jax
@@ -28,6 +28,7 @@ class Space(ABC):
 
     shape: tuple[int, ...]
     dtype: Any = np.dtype("int32")
+    drawn_as: Any = np.dtype("int32")  # the dtype of an action before `clip`
 
     @property
     @abstractmethod
@@ -68,13 +69,24 @@ class Space(ABC):
             raise InputError(f"{name} must be whole numbers that fit {self.dtype}")
         return array.astype(self.dtype)
 
+    def one(self, value: Value, name: str) -> Value:
+        """`cast`, for a value that must have no batch axes."""
+        value = self.cast(value, name)
+        if self.batch_shape(value):
+            raise InputError(f"{name} has the shape {jax.tree.map(np.shape, value)}, not {self}")
+        return value
+
     def outside(self, value: Value) -> Any:
         """Whether each value holds an index that is out of range."""
         return np.False_
 
     def clip(self, action: Array) -> Array:
-        """The action that the environment gets, for one that a policy drew."""
+        """The action that takes effect, for one that a policy drew."""
         return action
+
+    def for_env(self, action: Array) -> Array:
+        """That action as a user's environment expects it."""
+        return self.clip(action)
 
     def as_floats(self) -> "Space":
         """The space of flattened indices and of arrays in float32, part by part."""
@@ -150,6 +162,7 @@ class Box(Space):
     high: Any
     shape: tuple[int, ...]
     dtype: np.dtype
+    drawn_as = np.dtype("float32")
 
     def __init__(
         self, low: Any = -np.inf, high: Any = np.inf, shape: Any = None, dtype: Any = np.float32
@@ -235,7 +248,7 @@ class Dict(Space):
         return first
 
     def cast(self, value: Value, name: str = "a value") -> Value:
-        found = dict(enumerate(value)) if isinstance(value, tuple) else value
+        found = parts_of(value)
         names = [key for key, _ in self.parts]
         if not isinstance(found, Mapping) or set(found) != set(names):
             given = list(found) if isinstance(found, Mapping) else type(value).__name__
@@ -251,6 +264,15 @@ class Dict(Space):
     def _pieces(self, vector: Any) -> list[tuple[Any, Space, Any]]:
         pieces = _split(vector, [part.size for _, part in self.parts])
         return [(name, part, x) for (name, part), x in zip(self.parts, pieces, strict=True)]
+
+
+def parts_of(value: Any) -> Any:
+    """A record or a tuple as a dict, by its fields or its positions. Any other value as it is."""
+    if hasattr(value, "_asdict"):
+        return value._asdict()
+    if is_dataclass(value):
+        return {field.name: getattr(value, field.name) for field in fields(value)}
+    return dict(enumerate(value)) if isinstance(value, tuple) else value
 
 
 def as_space(name: str, space: Any) -> Space:

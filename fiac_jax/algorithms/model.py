@@ -40,6 +40,11 @@ class Model(struct.PyTreeNode):
     reward_stats: Any = None  # the reward model's state, if there is one
     version: CodeVersion = CodeVersion()  # of the user's own parts; it holds no array
 
+    def for_acting(self) -> "Model":
+        """Without what only learning needs."""
+        params = ActorCritic(self.params.actor, None)
+        return self.replace(params=params, scales=None, reward_stats=None)
+
 
 def step_policy(network: nn.Module, model: Model, steps: int = 0) -> Any:
     """The policy for one step of `[N]` raw observations, to be used on `steps` of them in all."""

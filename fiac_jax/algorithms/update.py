@@ -80,7 +80,7 @@ def collect(
         running,
         env_key,
         jnp.float32(agent.reported_gamma),
-        agent.episodic,
+        agent.rollout_in(env) if agent.episodic else None,
     )
     return state.replace(running=running, key=jax.random.key_data(key)), trajectory, ended
 
@@ -113,7 +113,7 @@ def learn(
         critic_loss=size * stats.critic_loss,
         entropy=size * stats.entropy,
         grad_norm=grad_norm,
-        invalid_steps=invalid_steps(raw),
+        invalid_steps=invalid_steps(raw).sum(dtype=jnp.float32),
         metrics=stats.metrics,
     )
 

@@ -37,7 +37,7 @@ def sample_batches(
         start_key, action_key, env_key, phase_key = jax.random.split(key, 4)
         noise = action_noise(action_key, mdp.action_space, (length, episodes))
         running = start(mdp, start_key, episodes)
-        _, raw, _ = rollout(mdp, act, noise, running, env_key, agent.gamma, episodic=True)
+        _, raw, _ = rollout(mdp, act, noise, running, env_key, agent.gamma, horizon=length)
         if not agent.episodic:
             # In training, rollouts stop wherever they fall, and every stop is bootstrapped.
             phase = jax.random.randint(phase_key, (1, episodes), 0, agent.rollout)

@@ -7,9 +7,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from fiac_envs.host.replay import Replay
 from fiac_envs.spaces import Value, forbids_all
 from fiac_envs.task import Task
-from fiac_jax.core.arrays import Memory, Scalar
+from fiac_jax.core.arrays import Memory, Scalar, where
 from fiac_jax.core.trajectory import Trajectory
 
 # (memory, observations, first step?, action mask, noise) → memory, actions, their distribution
@@ -50,7 +51,7 @@ def rollout(
     running: Running,
     key: Array,
     gamma: Scalar,
-    episodic: bool,
+    horizon: int | Array | None,
 ) -> tuple[Running, Trajectory, Episodes]:
     """Act for `T` steps in `N` environments.
 
@@ -61,14 +62,18 @@ def rollout(
         running: where the environments stand.
         key: for the environment's randomness, all of which is drawn before the scan.
         gamma: the discount of the reported `discounted_return`. Learning does not use it.
-        episodic: only each environment's first episode counts, and it ends by step `T`. The
-            steps after it are marked as not `live`.
+        horizon: if given, the rollout is episodic. Only each environment's first episode counts,
+            and it is cut off at this length. The steps after it are marked as not `live`.
 
     Returns:
         Where the environments now stand, the trajectory, and sums over the episodes that ended.
     """
     length, num_envs = action_noise.shape[:2]
     draw_key, reward_noise_key = jax.random.split(key)
+    episodic = horizon is not None
+    if isinstance(env, Replay):  # The host may have begun new episodes since the last rollout.
+        running = where(env.recording.is_first, start(env, key, num_envs, running.memory), running)
+        running = running._replace(env_state=env.recording.start)
 
     def step(carry: tuple[Running, Episodes, Array], inputs: Any) -> tuple[Any, Any]:
         (now, ended, live), (env_randomness, noise) = carry, inputs
@@ -77,9 +82,11 @@ def rollout(
             for read in (env.observe, env.action_mask)
         )
         memory, action, distribution = act(now.memory, obs, now.time == 0, mask, noise)
+        if isinstance(env, Replay):
+            action = env_randomness.action
         env_state, outcome = jax.vmap(env.advance)(env_randomness, now.env_state, action, now.time)
         time = now.time + 1
-        truncated = outcome.truncated | (time == length) if episodic else outcome.truncated
+        truncated = outcome.truncated | (time == horizon) if episodic else outcome.truncated
         done = outcome.terminated | truncated
         so_far = Episodes(
             now.episode_return + outcome.reward,
@@ -132,11 +139,12 @@ def rollout(
 
 
 def invalid_steps(trajectory: Trajectory) -> Array:
-    """How many steps had an index outside its space, or a mask that allowed no action."""
+    """`[T, N]`: whether a step had an index outside its space, or a mask that allowed no action."""
+    invalid = jnp.zeros(trajectory.live.shape, bool)
     if trajectory.state_id is not None:  # Tables are checked when they are given.
-        return jnp.float32(0)
+        return invalid
     space = trajectory.observation_space
-    invalid = space.outside(trajectory.obs) | space.outside(trajectory.next_obs)
+    invalid |= space.outside(trajectory.obs) | space.outside(trajectory.next_obs)
     if trajectory.action_mask is not None:
         invalid |= forbids_all(trajectory.action_space, trajectory.action_mask)
-    return jnp.sum(invalid, dtype=jnp.float32)
+    return invalid

@@ -87,7 +87,7 @@ def imagine(
         return None, action, act(*inputs)[2]
 
     noise, key = jnp.zeros((1, 1), jnp.float32), jax.random.key(0)
-    trajectory = rollout(mdp, forced, noise, running, key, 1.0, False)[1]
+    trajectory = rollout(mdp, forced, noise, running, key, 1.0, None)[1]
     return _receipt(agent, state.model.params, trajectory)
 
 

@@ -10,12 +10,14 @@ import jax
 import numpy as np
 import optax
 
-from fiac_envs import checks, spaces
+from fiac_envs import checks, spaces, starts
 from fiac_envs.adapters.own import OwnTask
 from fiac_envs.checks import InputError
 from fiac_envs.finite.mdp import FiniteMDP
+from fiac_envs.host.task import HostTask
 from fiac_envs.make import build
-from fiac_envs.task import Task
+from fiac_envs.outline import Outline
+from fiac_envs.task import Recipe, Task
 from fiac_jax.algorithms.agent import Agent
 from fiac_jax.algorithms.losses import PolicyGradientLoss, PPOLoss
 from fiac_jax.algorithms.optimizers import LinearDecay
@@ -40,6 +42,7 @@ PARTS = {
 ONLY_FOR_TRAINING = ("optimizer", "schedule", "actor_loss")
 _MAX_DEPTH = 8  # It ends any cycle among a user's attributes.
 _MAX_LISTED = 100
+_SPACES = ("observation_space", "action_space")
 _DATA = (int, float, str, list, tuple, dict, np.ndarray, jax.Array)
 
 
@@ -50,7 +53,12 @@ def describe_agent(agent: Agent) -> Description:
 
 def describe_env(env: Task) -> Description:
     source, params = env.recipe or (env, {})
-    if isinstance(env, FiniteMDP) and not isinstance(source, str):
+    extra = {"outline": _outline(env)} if isinstance(source, str) and "::" in source else {}
+    if isinstance(env, HostTask):
+        params = {name: x for name, x in params.items() if name != "workers"}  # It changes nothing.
+        own = {"own": env.name, "registration": describe(env.registration), **_outline(env)}
+        source = source if isinstance(source, str) else own
+    elif isinstance(env, FiniteMDP) and not isinstance(source, str):
         tables = (0.0, env.outcomes, env.start, env.reward_std, env.features, env.mask)
         source = {"own": env.name, "checksum": _checksum(tables), "time_limit": env.time_limit}
     elif not isinstance(source, str):
@@ -61,7 +69,7 @@ def describe_env(env: Task) -> Description:
             "ends_at_limit": env.ends_at_limit,
             **_attributes(vars(env)["source"].value),
         }
-    return {"source": source, "reward_noise": env.reward_noise, "params": describe(params)}
+    return {"source": source, "reward_noise": env.reward_noise, "params": describe(params)} | extra
 
 
 def describe_space(space: spaces.Space) -> Description:
@@ -120,12 +128,30 @@ def rebuild_env(description: Description, own: Any) -> Task:
         # JSON does not say what a list or an object was, and a user's constructor would mind.
         for name in (name for name, value in params.items() if isinstance(value, list | dict)):
             raise InputError(f"{name} cannot be rebuilt: pass env=make_env(..., {name}=...) again")
-    return build(source if own is None else own, reward_noise=description["reward_noise"], **params)
+    noise, outline = description["reward_noise"], description.get("outline")
+    if own is not None or outline is None:
+        return build(source if own is None else own, reward_noise=noise, **params)
+    # A suite may be absent here, or may have retired or changed the task. The save still opens.
+    try:
+        if unknown := [name for name, x in params.items() if isinstance(x, dict) and "own" in x]:
+            raise InputError(f"pass env=make_env(..., {unknown[0]}=...) again")
+        task = build(source, reward_noise=noise, **params)
+        if changed := differences(outline, _outline(task), "its"):
+            raise InputError(changed[0])
+        return task
+    except InputError as error:
+        return Outline(
+            **outline | {name: rebuild_space(outline[name]) for name in _SPACES},
+            name=source.partition("::")[2],
+            refusal=f"{source} cannot be built as it was: {error}",
+            reward_noise=noise,
+            recipe=Recipe(source, params),
+        )
 
 
 def rebuild_space(description: Description) -> spaces.Space:
     fields = dict(description)
-    kind = getattr(spaces, fields.pop("space"))
+    kind = (vars(spaces) | vars(starts))[fields.pop("space")]
     if kind is spaces.Dict:
         return kind(tuple((key, rebuild_space(x)) for key, x in fields["parts"]))
     for end in fields.keys() & {"low", "high"}:
@@ -176,6 +202,12 @@ def differences(saved: Description, now: Description, path: str = "") -> list[st
         for key in keys
         for difference in differences(saved.get(key), now.get(key), f"{path}.{key}".lstrip("."))
     ]
+
+
+def _outline(env: Task) -> Description:
+    """As much of a task as its networks depend on."""
+    facts = {name: getattr(env, name) for name in ("time_limit", "ends_at_limit", "is_masked")}
+    return {name: describe_space(getattr(env, name)) for name in _SPACES} | facts
 
 
 def _shown(value: Description) -> str:

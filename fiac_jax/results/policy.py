@@ -17,7 +17,7 @@ from fiac_envs.checks import InputError
 from fiac_envs.finite.mdp import FiniteMDP
 from fiac_envs.make import as_it_stands, versioned
 from fiac_envs.probes import CodeVersion, Probe
-from fiac_envs.spaces import Box, Dict, Discrete, Space, as_mask, forbids_all
+from fiac_envs.spaces import Box, Dict, Discrete, Space, as_mask, forbids_all, parts_of
 from fiac_envs.task import Task
 from fiac_jax.algorithms.agent import Agent
 from fiac_jax.algorithms.model import ActorCritic, Model, fresh_memory
@@ -28,6 +28,7 @@ from fiac_jax.networks.actions import UnitBox, as_unit_box
 from fiac_jax.networks.distributions import Distribution, Gaussian
 from fiac_jax.networks.network import Actor, has_memory
 from fiac_jax.results import behaviour, descriptions, evaluation, storage
+from fiac_jax.results.episodes import play
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -62,8 +63,7 @@ class Policy:
     @classmethod
     def of(cls, agent: Agent, env: Task, model: Model) -> Self:
         """The policy of a model, such as `state.model` from `init` and `update`."""
-        params = ActorCritic(model.params.actor, None)
-        model = model.replace(params=params, scales=None, reward_stats=None)
+        model = model.for_acting()
         return cls(
             agent.network,
             (env.observation_space, env.action_space),
@@ -130,7 +130,8 @@ class Policy:
         """Play fresh episodes, by default in the training environment with all of its settings.
 
         Returns `episode_return`, `discounted_return` and `episode_length` over `episode`, free of
-        reward noise. `max_steps` cuts episodes off, and is needed if there is no time limit.
+        reward noise, and each number in the last step's `info`. `max_steps` cuts episodes off.
+        With no time limit, it is needed for episodes of 10,000 steps or more.
         """
         self._refuse_if_diverged()
         env = env or self.env or descriptions.rebuild_env(self.env_description, None)
@@ -138,13 +139,16 @@ class Policy:
         model = evaluation.fitted_to(env, self.model, self.spaces)
         if self.is_masked and not env.is_masked:
             raise InputError(f"this policy was trained with action masks, and {env.name} has none")
-        if max_steps is None and env.time_limit is None:
-            raise InputError(f"{env.name} has no time limit, so evaluate needs max_steps")
-        length = checks.integer("max_steps", env.time_limit if max_steps is None else max_steps)
-        key = jax.random.key(checks.seed("seed", seed), impl="threefry2x32")
-        keys = jax.random.split(key, checks.integer("episodes", episodes))
-        greedy = checks.flag("greedy", greedy)
-        return evaluation.play(self.network, model, env, keys, length, greedy, self.gamma)
+        return play(
+            self.network,
+            model,
+            env,
+            jax.random.key(checks.seed("seed", seed), impl="threefry2x32"),
+            episodes=checks.integer("episodes", episodes),
+            max_steps=checks.time_limit(max_steps, "max_steps"),
+            greedy=checks.flag("greedy", greedy),
+            gamma=self.gamma,
+        )
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Save in a new folder, with the observation normaliser if there is one."""
@@ -170,11 +174,11 @@ class Policy:
     def _run(self, key: Array | None, obs: Any, memory: Memory, mask: Any) -> Any:
         self._refuse_if_diverged()
         space, actions = self.spaces
-        if isinstance(space, Dict) and not isinstance(obs, Mapping | tuple):
+        if isinstance(space, Dict) and not isinstance(parts_of(obs), Mapping):
             obs = space.unflatten(Box(shape=(space.size,)).cast(obs, "flattened observations"))
         obs = space.cast(obs, "observations")
         if _is_known_to_hold(space.outside(obs)):
-            indices = f"from 0 to {space.n - 1}" if isinstance(space, Discrete) else f"in {space}"
+            indices = f"from 0 to {space.n - 1}" if type(space) is Discrete else f"in {space}"
             raise InputError(f"an observation must be a whole number {indices}")
         if has_memory(self.network) != (memory is not None):
             needed = "the one from policy.start() or the last step" if memory is None else "None"

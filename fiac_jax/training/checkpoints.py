@@ -64,6 +64,17 @@ class Checkpoints:
         return marks
 
     @contextlib.contextmanager
+    def if_it_fails(self) -> Iterator[None]:
+        """Save if an environment raises in the block. Its exception goes on as it is."""
+        try:
+            yield
+        except Exception as error:
+            if not loading.save_path(self.folder, self.trainer.done).exists():
+                self._save()
+            error.add_note(f"The run was saved: to resume, give {self.folder} as the checkpoint.")
+            raise
+
+    @contextlib.contextmanager
     def afterwards(self, is_last: bool) -> Iterator[None]:
         """After the block, save if it is time, if the block raised, or if a signal came."""
         try:

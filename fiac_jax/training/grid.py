@@ -9,6 +9,7 @@ import numpy as np
 
 from fiac_envs import checks
 from fiac_envs.checks import InputError
+from fiac_envs.host.task import HostTask
 from fiac_envs.make import COMMON_SETTINGS, build
 from fiac_envs.task import Task
 from fiac_jax.algorithms.agent import SYNONYMS, Agent
@@ -104,6 +105,8 @@ def env_settings(names: Iterable[str], agents: Sequence[Agent], env: Task) -> di
 
 def _are_equal(first: Task, second: Task) -> bool:
     (ours, structure), (theirs, other) = jax.tree.flatten(first), jax.tree.flatten(second)
+    if isinstance(first, HostTask) and first.maker != getattr(second, "maker", None):
+        return False
     return len({structure, other}) == 1 and all(map(np.array_equal, ours, theirs))
 
 

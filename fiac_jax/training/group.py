@@ -116,10 +116,7 @@ class Group:
         """
         updates = np.diff([self.updates, *(steps // self.batch for steps in stops)]).tolist()
         self.updates += sum(updates)
-        turns = (self._blocks[i :: len(self._threads)] for i in range(len(self._threads)))
-        return [
-            pool.submit(self._take_turns, blocks, updates, solves) for blocks in turns if blocks
-        ]
+        return self._submit(updates, solves, pool)
 
     def metrics(
         self, row: int, updates: int, solves: bool, pool: Executor
@@ -142,7 +139,7 @@ class Group:
 
     def snapshot(self) -> tuple[RunnerState, Info]:
         """Every member's state and sums, on the host, in a form that ignores the blocks."""
-        state, totals = self._gather(lambda block: (block.state, block.totals))
+        state, totals = self._gather(lambda block: (self._state_of(block), block.totals))
         return state, self._as_info(totals)
 
     def total_shapes(self) -> Info:
@@ -161,6 +158,9 @@ class Group:
             block.state, block.reports = block.state.model, None
         return self._gather(lambda block: block.state)
 
+    def close(self) -> None:
+        """Release whatever the environments hold."""
+
     def _as_info(self, columns: np.ndarray) -> Info:
         return jax.tree.unflatten(self._info, list(np.moveaxis(columns, -1, 0)))
 
@@ -173,15 +173,24 @@ class Group:
             self._envs[device], padded(updates, np.int32), padded(solves, bool), count
         )
 
+    def _submit(self, updates: list[int], solves: list[bool], pool: Executor) -> list[Future]:
+        turns = (self._blocks[i :: len(self._threads)] for i in range(len(self._threads)))
+        return [
+            pool.submit(self._take_turns, blocks, updates, solves) for blocks in turns if blocks
+        ]
+
+    def _state_of(self, block: _Block) -> RunnerState:
+        if block.state is None:
+            shared = (self._envs[block.device], self._version)
+            block.state = self._begin[block.device].get()(shared, block.members)
+        return block.state
+
     def _take_turns(self, blocks: list[_Block], updates: list[int], solves: list[bool]) -> None:
         for block in blocks:
             device, block.reports = block.device, None
-            if block.state is None:
-                shared = (self._envs[device], self._version)
-                block.state = self._begin[device].get()(shared, block.members)
             plan = self._plan(device, updates, solves)
             state, reports = self._advance[device].get()(
-                plan, block.members, block.totals, block.state
+                plan, block.members, block.totals, self._state_of(block)
             )
             block.state = state if self._layout.resident else jax.device_get(state)
             block.reports = jax.device_get(reports)

@@ -11,6 +11,7 @@ import jax
 
 from fiac_envs import checks
 from fiac_envs.checks import InputError
+from fiac_envs.outline import Outline
 from fiac_jax.algorithms import own_parts
 from fiac_jax.algorithms.state import init_model
 from fiac_jax.results import behaviour, descriptions, storage
@@ -45,6 +46,9 @@ def load_run(folder: str | os.PathLike[str], **own: Any) -> Run:
     job = saved.settings["job"]
     agent = descriptions.rebuild_agent(job["agent"], own)
     env = descriptions.rebuild_env(job["env"], own.get("env"))
+    if type(env) is Outline:  # It cannot say what settings it has, but the grid has shown some.
+        swept = [name.removeprefix("env.") for name, _ in job["grid"] if name not in agent.keywords]
+        env = env.replace(settings=tuple(swept))
     grid = Grid(agent, env, job["seeds"], dict(job["grid"]))
     # A stand-in for the user's loss may sort the points otherwise. Format 1 had no such loss.
     grid.groups = saved.settings.get("groups", grid.groups)

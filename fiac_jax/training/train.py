@@ -72,6 +72,7 @@ def train(
     show = checks.flag("progress", progress) and placement.is_first_process()
     trainer = Trainer(Grid(agent, as_it_stands(env), seeds, grid), steps, log_points)
     with contextlib.ExitStack() as stack:
+        stack.callback(trainer.close)
         saves = (
             None if checkpoint is None else stack.enter_context(Checkpoints(checkpoint, trainer))
         )
@@ -91,7 +92,8 @@ def _advance(
     """Go through the log points in calls of the program, whose lengths never change the result."""
     batches = trainer.grid.batches
     longest = _MAX_UPDATES_A_CALL * min(batches)
-    stride = max(batches) if placement.on_cpu() else longest
+    in_short_calls = placement.on_cpu() or trainer.is_on_host
+    stride = max(batches) if in_short_calls else longest
     # Every process must make the same calls, even if only one has a callback.
     (has_callback,) = placement.largest_anywhere(callback is not None)
     most_marks = min(group.log_points_a_call for group in trainer.groups)
@@ -105,11 +107,14 @@ def _advance(
             reached = [mark for mark in marks[:most_marks] if mark <= trainer.done + stride]
             stops, marks = reached or [trainer.done + stride], marks[len(reached) :]
             steps = stops[-1] - trainer.done
-            trainer.advance_to(stops, bool(reached), pool)
+            # A call of the compiled program alone leaves nothing whole to save if it fails.
+            with saves.if_it_fails() if saves and trainer.is_on_host else contextlib.nullcontext():
+                trainer.advance_to(stops, bool(reached), pool)
+            trainer.log_at(reached, pool)
             previous, clock = clock, time.perf_counter()
             spent = trainer.timing.train_s + clock - previous
             trainer.timing = trainer.timing._replace(train_s=spent)
-            if placement.on_cpu():
+            if in_short_calls:
                 (seconds,) = placement.largest_anywhere(clock - previous)
                 stride = min(
                     max(int(steps * _CALL_SECONDS / seconds), *batches), 16 * stride, longest

@@ -2,6 +2,7 @@
 
 import atexit
 import functools
+import itertools
 import time
 import warnings
 from concurrent.futures import Executor
@@ -12,6 +13,7 @@ import numpy as np
 
 from fiac_envs import checks
 from fiac_envs.checks import InputError
+from fiac_envs.host.task import HostTask
 from fiac_envs.probes import Probe
 from fiac_jax.algorithms import own_parts
 from fiac_jax.algorithms.model import Model
@@ -23,6 +25,7 @@ from fiac_jax.results.storage import Saved
 from fiac_jax.training import placement
 from fiac_jax.training.grid import Grid
 from fiac_jax.training.group import Group
+from fiac_jax.training.host_group import HostGroup
 from fiac_jax.training.log_points import Budget
 
 if TYPE_CHECKING:
@@ -39,7 +42,9 @@ class Trainer:
         self.budget = Budget.of(steps, self.log_points, max(grid.batches))
         self.done = 0  # the part of the budget that is spent
         self.log = Log()
-        self.groups = [Group(x, grid.seeds, self.budget.intervals) for x in self._points_by_group()]
+        self.is_on_host = isinstance(grid.env, HostTask)
+        kind = HostGroup if self.is_on_host else Group
+        self.groups = [kind(x, grid.seeds, self.budget.intervals) for x in self._points_by_group()]
         with placement.together():
             placement.check_fits([g.footprint for g in self.groups], [g.size for g in self.groups])
         self.timing = Timing(compile_s=time.perf_counter() - started, train_s=0.0)  # Tracing.
@@ -64,16 +69,16 @@ class Trainer:
 
     def advance_to(self, stops: list[int], are_log_points: bool, pool: Executor) -> None:
         """Train up to each of `stops` in one call of each block."""
-        intervals = list(zip([self._last_mark, *stops], stops, strict=False)) * are_log_points
-        solves = [
-            [group.solves_at(since, mark, mark == self.budget.steps) for since, mark in intervals]
-            for group in self.groups
-        ]
+        solves = self._solves(stops if are_log_points else [])
         work = [g.advance_to(stops, x, pool) for g, x in zip(self.groups, solves, strict=True)]
         for task in (task for tasks in work for task in tasks):
             task.result()
         self.done = stops[-1]
-        for row, (since, mark) in enumerate(intervals):
+
+    def log_at(self, marks: list[int], pool: Executor) -> None:
+        """Record the metrics of the log points that the last `advance_to` reached."""
+        solves = self._solves(marks)
+        for row, (since, mark) in enumerate(itertools.pairwise([self._last_mark, *marks])):
             by_group = [
                 group.metrics(row, mark // group.batch - since // group.batch, solved[row], pool)
                 for group, solved in zip(self.groups, solves, strict=True)
@@ -102,6 +107,17 @@ class Trainer:
 
     def finish(self) -> Run:
         return as_run(self.grid, self.log, self.timing, [group.finish() for group in self.groups])
+
+    def close(self) -> None:
+        for group in self.groups:
+            group.close()
+
+    def _solves(self, marks: list[int]) -> list[list[bool]]:
+        intervals = list(itertools.pairwise([self._last_mark, *marks]))
+        return [
+            [group.solves_at(since, mark, mark == self.budget.steps) for since, mark in intervals]
+            for group in self.groups
+        ]
 
     @property
     def _last_mark(self) -> int:
@@ -194,7 +210,7 @@ def _snapshot(saved: Saved, index: int, group: Group) -> tuple[Any, Any]:
         arrays = format_1.with_observations_in(space, f"group{index}", arrays)
     # `info` may have gained or lost a number. A new one is unknown for episodes already counted.
     info = f"totals{index}.info."
-    unknown = np.float32(np.where(arrays[f"totals{index}.episodes"] > 0, np.nan, 0))
+    unknown = np.where(arrays[f"totals{index}.episodes"] > 0, np.nan, 0).astype(np.float32)
     sums = {info + name: arrays.get(info + name, unknown) for name in totals.info}
     others = {name: x for name, x in arrays.items() if not name.startswith(info)}
     saved = saved._replace(arrays=others | sums)

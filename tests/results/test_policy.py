@@ -6,7 +6,17 @@ import numpy as np
 import pytest
 
 import fiac_jax as fj
-from tests.helpers import KEY, Signs, assert_close, run_python, shaken_state, tiny, train
+from tests.helpers import (
+    KEY,
+    Counter,
+    Signs,
+    assert_close,
+    endless,
+    run_python,
+    shaken_state,
+    tiny,
+    train,
+)
 from tests.results.released_jobs import Eye, Walk
 
 
@@ -76,7 +86,6 @@ def test_bad_input(balancer, walker, tmp_path):
         (lambda: balancer.evaluate(walker.env), "does not fit"),
         (lambda: walker.probs(9), "from 0 to 8"),
         (lambda: walker.probs("start"), "numbers"),
-        (lambda: walker.evaluate(fj.make_env(walker.env, time_limit=None)), "max_steps"),
         (lambda: fj.load_policy(tmp_path / "nothing"), "no saved policy"),
         (lambda: fj.load_policy(tmp_path), "not a saved policy"),
         (lambda: fj.load_run(tmp_path), "no saved run"),
@@ -150,3 +159,16 @@ def test_a_policy_exports_for_any_batch_size(network):
         obs = np.random.default_rng(0).integers(4, size=(count, 4, 4, 1), dtype=np.uint8)
         inputs = (KEY, obs, policy.start(count))
         assert_close(exported.call(*inputs), step(*inputs))
+
+
+def test_episodes_are_played_to_their_end_however_long_and_an_endless_one_is_refused():
+    agent = tiny(fj.a2c)
+    for settings, max_steps, length in [({}, None, 70), ({}, 33, 33), ({"time_limit": 64}, 99, 64)]:
+        env = fj.make_env(Counter(), length=70, pay=2.0, **settings)
+        policy = fj.Policy.of(agent, env, fj.init(agent, env, KEY).model)
+        played = policy.evaluate(episodes=1030, max_steps=max_steps)
+        assert played["episode_length"].values.tolist() == [length] * 1030
+        np.testing.assert_allclose(played["discounted_return"], 200 * (1 - 0.99**length), 1e-4)
+    policy = fj.Policy.of(agent, endless(None), fj.init(agent, endless(None), KEY).model)
+    with pytest.raises(fj.InputError, match="max_steps"):
+        policy.evaluate(episodes=1)

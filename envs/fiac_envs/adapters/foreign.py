@@ -1,6 +1,8 @@
 """What the adapters share: holding another program's state, and checking and probing its code."""
 
+import dataclasses
 import inspect
+import math
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -9,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from fiac_envs import checks
 from fiac_envs.adapters import resets
 from fiac_envs.checks import InputError
 from fiac_envs.env import State
@@ -76,12 +79,7 @@ class Adapter(Task):
             return _as_arrays(getattr(self.source.value, method)(*_with_keys(arguments)))
 
     def observation(self, obs: Any) -> Value:
-        space = self.observation_space
-        obs = space.cast(obs, "the observation")
-        if space.batch_shape(obs):
-            shapes = jax.tree.map(np.shape, obs)
-            raise InputError(f"{self.name} gives observations of shape {shapes}, not of {space}")
-        return obs
+        return self.observation_space.one(obs, f"the observation of {self.name}")
 
     def shapes(self, method: str, *arguments: Any) -> Any:
         """What a method of the source returns, so that a fault is named before training."""
@@ -135,6 +133,26 @@ def as_action_space(space: Space) -> Space:
     if isinstance(space, Dict):
         raise InputError("actions must be Discrete, MultiDiscrete or Box, not a dict")
     return space
+
+
+def fields_of(params: Any) -> list[str]:
+    return [f.name for f in dataclasses.fields(params)] if dataclasses.is_dataclass(params) else []
+
+
+def overridden(params: Any, settings: dict[str, Any]) -> Any:
+    """A dataclass of parameters with other values, each checked against the kind of its default."""
+    for name, value in settings.items():
+        default = getattr(params, checks.known("environment setting", name, fields_of(params)))
+        if isinstance(default, bool):
+            value = checks.flag(name, value)
+        elif isinstance(default, float):
+            value = checks.number(name, value)
+        elif isinstance(default, int) and not isinstance(value, float):
+            value = checks.integer(name, value, low=-math.inf)
+        elif isinstance(default, Array | np.ndarray):
+            value = checks.finite_array(name, value).astype(default.dtype)
+        params = dataclasses.replace(params, **{name: value})
+    return params
 
 
 def check_step(from_reset: Any, from_step: Any, reward: Any, terminated: Any) -> None:

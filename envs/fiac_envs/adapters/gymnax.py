@@ -1,9 +1,7 @@
 """gymnax environments as tasks. Importing this module starts JAX's backend."""
 
-import dataclasses
 import functools
 import inspect
-import math
 from collections.abc import Hashable
 from typing import Any, NamedTuple
 
@@ -17,13 +15,20 @@ from jax import Array
 
 from fiac_envs import checks
 from fiac_envs.adapters import gymnax_checks
-from fiac_envs.adapters.foreign import Adapter, Held, as_action_space, check_step, threefry_keys
+from fiac_envs.adapters.foreign import (
+    Adapter,
+    Held,
+    as_action_space,
+    check_step,
+    fields_of,
+    overridden,
+    threefry_keys,
+)
 from fiac_envs.checks import InputError
 from fiac_envs.probes import CodeVersion
 from fiac_envs.spaces import Box, Discrete, Space, Value, as_space
 from fiac_envs.task import Transition
 
-NAMES: list[str] = gymnax.registered_envs
 _MEMBERS = ("default_params", "reset", "step", "action_space", "observation_space")
 _LIMIT = "max_steps_in_episode"
 _BOOKKEEPING = ("discount", "terminated", "truncated", "final_observation")
@@ -55,9 +60,9 @@ class GymnaxTask(Adapter):
         else:
             env, own, self.version = _with_members(source), (), CodeVersion.fresh()
             self.name = getattr(source, "name", "environment")
-        self.source, self.settings = Held(env, env), (*own, *_fields(env.default_params))
+        self.source, self.settings = Held(env, env), (*own, *fields_of(env.default_params))
         given = {name: value for name, value in settings.items() if name not in own}
-        self.params = gymnax_checks.with_derived(_override(env.default_params, given), given)
+        self.params = gymnax_checks.with_derived(overridden(env.default_params, given), given)
         self.time_limit = checks.time_limit(getattr(self.params, _LIMIT, None))
         self.ends_at_limit = gymnax_checks.ends_at_limit(env)
         self.steps_to_reward = gymnax_checks.steps_to_reward(env, self.params)
@@ -99,7 +104,7 @@ class GymnaxTask(Adapter):
 
     def check_code(self) -> None:
         given = self.recipe.params if self.recipe else {}
-        gymnax_checks.check_read(self, (given.keys() - {_LIMIT}) & set(_fields(self.params)))
+        gymnax_checks.check_read(self, (given.keys() - {_LIMIT}) & set(fields_of(self.params)))
         if self.version:
             gymnax_checks.check_episode_ends(self)
 
@@ -138,7 +143,7 @@ def _construct(name: str, settings: dict[str, Any]) -> tuple[Any, tuple[str, ...
     default = _make(name)
     accepted = tuple(inspect.signature(type(default)).parameters)
     for keyword in settings:
-        checks.known(f"setting of {name}", keyword, [*accepted, *_fields(default.default_params)])
+        checks.known(f"setting of {name}", keyword, [*accepted, *fields_of(default.default_params)])
     mine = {key: value for key, value in settings.items() if key in accepted}
     is_hashable = all(isinstance(value, Hashable) for value in mine.values())
     return (_make if is_hashable else _make.__wrapped__)(name, **mine), accepted
@@ -151,31 +156,12 @@ def _make(name: str, **keywords: Any) -> Any:
 
 def _with_members(env: Any) -> Any:
     missing = [member for member in _MEMBERS if not hasattr(env, member)]
-    if missing or isinstance(env, type):
-        cause = f"it lacks {', '.join(missing)}" if missing else "it is a class, not an instance"
+    if missing:
         raise InputError(
-            f"{checks.short(env)} is not a name, an Env or a gymnax environment: {cause}"
+            f"{checks.short(env)} is not a name, an Env, a function that builds one, or an "
+            f"environment of a known suite: as one of gymnax's, it lacks {', '.join(missing)}"
         )
     return env
-
-
-def _fields(params: Any) -> list[str]:
-    return [f.name for f in dataclasses.fields(params)] if dataclasses.is_dataclass(params) else []
-
-
-def _override(params: Any, settings: dict[str, Any]) -> Any:
-    for name, value in settings.items():
-        default = getattr(params, checks.known("environment setting", name, _fields(params)))
-        if isinstance(default, bool):
-            value = checks.flag(name, value)
-        elif isinstance(default, float):
-            value = checks.number(name, value)
-        elif isinstance(default, int) and not isinstance(value, float):
-            value = checks.integer(name, value, low=-math.inf)
-        elif isinstance(default, Array | np.ndarray):
-            value = checks.finite_array(name, value).astype(default.dtype)
-        params = dataclasses.replace(params, **{name: value})
-    return params
 
 
 def _space(space: Any, observed: Any = None) -> Space:

@@ -35,7 +35,8 @@ class OwnTask(Adapter):
         if limit:  # The environment may read its own limit.
             env = copy.copy(env)
             vars(env).update(time_limit=checks.time_limit(limit["time_limit"]))
-        self.source, self.version = Held(env, original), CodeVersion.fresh()
+        self.source = Held(env, original)
+        self.version = CodeVersion() if getattr(env, "is_built_in", False) else CodeVersion.fresh()
         self.observation_space = as_space("observation_space", env.observation_space)
         self.action_space = as_action_space(as_space("action_space", env.action_space))
         self.time_limit = checks.time_limit(env.time_limit)
@@ -73,10 +74,7 @@ class OwnTask(Adapter):
             checks.known(f"setting of {self.name}", name, [*self.settings, "time_limit"])
         if not isinstance(source, type):
             return dataclasses.replace(source, **settings) if settings else source
-        try:
-            inspect.signature(source).bind(**settings)
-        except TypeError as error:
-            raise InputError(f"cannot build {self.name}: {error}") from error
+        checks.arguments(self.name, source, settings)
         return source(**settings)
 
     def _check_shapes(self) -> None:

@@ -1,0 +1,1 @@
+"""Gymnasium environments, which run in Python on the host and not in JAX."""
