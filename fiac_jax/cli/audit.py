@@ -43,11 +43,13 @@ class Audit(Task):
             (agent,), env = self.build(self.agent)
             run = train(agent, require_finite(env, "an audit"), self.steps, [self.seed or 0])
         else:
-            for option in ("env", "reward_noise", "set", "agent", "steps"):
+            source = self.source()
+            own = {} if isinstance(source, str) else {"env": source}  # A save holds no code.
+            for option in {"env", "reward_noise", "set", "agent", "steps"} - own.keys():
                 if getattr(self, option) != getattr(Audit, option):
                     raise InputError(f"--{option.replace('_', '-')} cannot change a saved run")
             inside = self.saved_run / "run"
-            run = load_run(inside if inside.is_dir() else self.saved_run)
+            run = load_run(inside if inside.is_dir() else self.saved_run, **own)
         for name in at:
             known("setting of the grid", name, run.grid)
         point = (run.best() if run.grid else {}) | at

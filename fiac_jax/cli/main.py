@@ -12,6 +12,7 @@ import tyro
 from fiac_envs.checks import InputError
 from fiac_jax.cli.audit import Audit
 from fiac_jax.cli.bench import Bench
+from fiac_jax.cli.envs import Envs
 from fiac_jax.cli.lesson import Lesson
 from fiac_jax.cli.training import Compare, Train
 from fiac_jax.training.interrupts import interruptible
@@ -20,7 +21,7 @@ from fiac_jax.training.interrupts import interruptible
 def main(arguments: Sequence[str] | None = None) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # As standard error does.
-    commands: Any = Compare | Train | Audit | Lesson | Bench
+    commands: Any = Compare | Train | Audit | Lesson | Bench | Envs
     command = tyro.cli(
         commands,
         prog="fiac",

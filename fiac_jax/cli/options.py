@@ -2,7 +2,9 @@
 
 import ast
 import decimal
+import importlib
 import re
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, TypeVar
@@ -68,7 +70,7 @@ class Writes:
 @dataclass(kw_only=True)
 class Task(Writes):
     env: Annotated[str, arg(aliases=("--task",))] = "FrozenLake8x8-v1"
-    """HazardGrid, Umbrella, a Gymnasium toy-text id or a gymnax id."""
+    """A name that `fiac envs` lists, or package.module:name for your own environment."""
     reward_noise: Annotated[float | None, arg(aliases=("--noise",), metavar="FLOAT")] = None
     """The standard deviation of the noise added to rewards."""
     set: Assignments = ()
@@ -94,12 +96,34 @@ class Task(Writes):
             if name in fields_of(makers[0]()) and fields_of(x)
         }
         plain = [make(**parts) for make in makers]
-        for_env = env_settings(settings, plain, make_env(self.env))
+        source = self.source()
+        # A constructor may need a setting before there is an environment to ask what it takes.
+        needed = settings.keys() & (checks.required_by(source) if callable(source) else set())
+        bare = make_env(source, **{name: settings[name] for name in needed})
+        for_env = env_settings(settings, plain, bare)
         agents = [
             make(**{k: x for k, x in settings.items() if k in agent.keywords and k not in for_env})
             for make, agent in zip(makers, plain, strict=True)
         ]
-        return agents, make_env(self.env, **{own: settings[k] for k, own in for_env.items()})
+        given = {own: settings[name] for name, own in for_env.items()}
+        return agents, make_env(source, **given) if given else bare
+
+    def source(self) -> Any:
+        """What --env stands for: a name, or an object of the user's."""
+        module, is_own, name = self.env.rpartition(":")
+        if "::" in self.env or not is_own:
+            return self.env
+        if not re.fullmatch(r"\w+(\.\w+)*:[\w.]+", self.env) or module.endswith(".py"):
+            raise InputError(f"--env takes package.module:name, with no .py, not {self.env}")
+        sys.path.insert(0, str(Path.cwd()))  # As `python -m` does.
+        try:
+            found = importlib.import_module(module)
+        except ModuleNotFoundError as error:
+            raise InputError(f"cannot import {module} from {Path.cwd()}: {error}") from error
+        for part in name.split("."):
+            valid = [word for word in dir(found) if not word.startswith("__")]
+            found = getattr(found, checks.known(f"name in {module}", part, valid))
+        return found
 
 
 def assignments(texts: tuple[tuple[str, ...], ...], as_lists: bool = False) -> dict[str, Any]:

@@ -70,10 +70,12 @@ def say(text: Any) -> None:
     _console().print(text)
 
 
-def show_table(title: str, header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
+def show_table(
+    title: str, header: Sequence[str], rows: Iterable[Sequence[Any]], justify: Any = "right"
+) -> None:
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
     for i, name in enumerate(header):
-        table.add_column(name, justify="right" if i else "left")
+        table.add_column(name, justify=justify if i else "left")
     for row in rows:
         table.add_row(*map(cell, row))
     say(title)
