@@ -8,6 +8,7 @@ import pytest
 from tensorboardX.proto.event_pb2 import Event
 
 import fiac_jax as fj
+from fiac_jax.algorithms.state import init_model
 from tests.helpers import KEY, ROOT
 
 PAGES = [
@@ -33,6 +34,8 @@ def run_example(name):
     [
         ("own_environment", 0.9),
         ("gymnax_environment", 0.9),
+        pytest.param("gymnasium_environment", 0.9, marks=pytest.mark.slow),
+        pytest.param("random_parameters", 0.7, marks=pytest.mark.slow),
         ("own_feature", 0),
         ("own_critic", 3),
         ("own_loss", 3),
@@ -43,7 +46,7 @@ def run_example(name):
 def test_an_extension_trains_to_a_score_that_an_untrained_policy_misses(name, at_least):
     run = run_example(name)
     assert (fj.iqm(run.final())["iqm"] > at_least).all()
-    untrained = fj.Policy.of(run.agent, run.env, fj.init(run.agent, run.env, KEY).model)
+    untrained = fj.Policy.of(run.agent, run.env, init_model(run.agent, run.env, KEY))
     assert untrained.evaluate(episodes=200)["episode_return"].mean() < at_least - 0.5
 
 
