@@ -13,7 +13,7 @@ import fiac_jax as fj
 from benchmarks import study
 from benchmarks.protocol import Results, print_table
 from fiac_jax.algorithms.state import init_model
-from fiac_jax.auditing.audit import audit_model
+from fiac_jax.auditing.exact import audit_exactly
 
 TASK = "noisy FrozenLake"
 AUDITED_SEEDS = 6
@@ -28,11 +28,11 @@ MEASURES = {
 
 def examine(run, seed):
     agent, env, model = run.member(seed)
-    own = audit_model(agent, env, model, per_batch=16, seed=0)
+    own = audit_exactly(agent, env, model, episodes=2048, seed=0)
     raw_agent = fj.a2c(lam=1.0, baseline=False, episodic=True)
     unused_critic = jax.jit(init_model)(raw_agent, env, jax.random.key(0)).params.critic
     raw_model = model.replace(params=model.params._replace(critic=unused_critic))
-    raw = audit_model(raw_agent, env, raw_model, per_batch=16, seed=0)
+    raw = audit_exactly(raw_agent, env, raw_model, episodes=2048, seed=0)
     visits = own.critic.weight.sum(axis=-1)
     gradient = own.gradient
     return {

@@ -50,7 +50,7 @@ def test_an_extension_trains_to_a_score_that_an_untrained_policy_misses(name, at
     assert untrained.evaluate(episodes=200)["episode_return"].mean() < at_least - 0.5
 
 
-@pytest.mark.parametrize("name", ["make_env", "init", "train", "Policy"])
+@pytest.mark.parametrize("name", ["make_env", "init", "train", "Policy", "audit"])
 def test_the_example_in_a_docstring_runs(name):
     (example,) = (
         x for x in doctest.DocTestFinder().find(getattr(fj, name), globs={}) if x.examples

@@ -111,6 +111,10 @@ class Task(Env, ABC):
         """Whether the step that follows `time` earlier ones reaches the time limit."""
         return self.time_limit is not None and time + 1 >= self.time_limit
 
+    def unlimited(self) -> Self:
+        """This task, going on past its time limit."""
+        return self.replace(time_limit=None)
+
     def add_noise(self, key: Array, reward: Array) -> Array:
         """Add Gaussian noise of standard deviation `reward_noise`."""
         noise = jax.random.normal(key, reward.shape, jnp.float32)

@@ -1,17 +1,20 @@
-"""An audit's result: its numbers, its verdict in words, and its figure."""
+"""An audit's result: its numbers, and its verdict in words."""
 
+import math
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
+from fiac_envs.task import Task
+from fiac_jax.algorithms.agent import Agent
 from fiac_jax.auditing.critic import CriticAudit
+from fiac_jax.auditing.estimates import Share
 from fiac_jax.auditing.gradient import GradientAudit
+from fiac_jax.critics.state import StateCritic
 
 if TYPE_CHECKING:
     from fiac_jax.results.style import Figure
 
-_ACCURATE = 0.1  # An error below this share of the values' size is called small.
+_SMALL = 0.1  # A smaller share is not worth acting on.
 
 
 @dataclass(frozen=True, repr=False)
@@ -19,91 +22,133 @@ class Audit:
     """What `audit` found. Printing it gives the verdict."""
 
     label: str
+    is_exact: bool  # whether the reference is dynamic programming, and not rollouts
     episodes: int  # how many were sampled
     episode_limit: int  # the step at which they were cut off
     horizon: int | None  # the one that the agent targets
     critic: CriticAudit
     gradient: GradientAudit
+    remedy: str  # how this agent could lean less on its critic
+
+    @classmethod
+    def of(cls, agent: Agent, env: Task, **found: Any) -> "Audit":
+        horizon = found["episode_limit"] if agent.episodic or env.ends_at_limit else None
+        if not isinstance(agent.critic, StateCritic) or agent.critic.one_step:
+            remedy = "an advantage from real returns, as in a2c or ppo"
+        elif agent.lam < 1:
+            remedy = f"a lam above {agent.lam:g}" + ", or no reward model" * bool(
+                agent.reward_model
+            )
+        else:
+            remedy = "no reward model" if agent.reward_model else "a longer rollout"
+        return cls(f"{agent.preset} on {env.name}", horizon=horizon, remedy=remedy, **found)
 
     def __repr__(self) -> str:
         return self.verdict
 
     @property
+    def critic_shares(self) -> dict[str, Share]:
+        """Root-mean-square gaps, over the size of the true values."""
+        squares = self.critic.squares
+        rows = {
+            "the critic's error": squares["error"],
+            "forced by look-alike states": squares["look_alike_error"],
+            "the time limit's effect": squares["horizon_gap"],
+        }
+        known = {name: x for name, x in rows.items() if not math.isnan(x.value)}
+        return {name: Share.of(x, squares["scale"]) for name, x in known.items()}
+
+    @property
+    def gradient_shares(self) -> dict[str, Share]:
+        """Norms of the bias and of its sources, over the norm of the true gradient."""
+        gradient = self.gradient
+        rows = {
+            "the whole bias": gradient.squared_bias,
+            "from the critic": gradient.critic_squared_bias,
+            "from the time limit": gradient.estimate("time_limit_squared_bias"),
+            "from dropping γᵗ": gradient.estimate("discount_squared_bias"),
+        }
+        return {name: Share.of(x, gradient.estimate("squared_norm")) for name, x in rows.items()}
+
+    @property
     def verdict(self) -> str:
-        """The findings in plain words."""
-        critic, gradient = self.critic, self.gradient
+        """Three lines: is the critic right, is the gradient biased, and what to try next."""
+        return f"{self._of_critic}\n{self._of_gradient}\n{self._advice}"
+
+    @property
+    def method(self) -> str:
+        """What the verdict rests on."""
+        reference = "exact dynamic programming" if self.is_exact else "rollouts and plain returns"
         aim = "with no horizon" if self.horizon is None else f"over {self.horizon} steps"
-        closeness = "close to" if critic.error <= _ACCURATE * critic.scale else "far from"
-        bias, spread = gradient.critic_squared_bias
-        if gradient.finding == "biased":
-            finding = f"The critic biases the gradient: its bias is {self._size(bias)}."
-        elif gradient.finding == "inconclusive":
-            finding = (
-                "Whether the critic biases the gradient is undecided: events too rare for "
-                f"{self.episodes:,} episodes could explain the gap. Sample more episodes."
-            )
-        else:
-            finding = (
-                "The critic shows no bias in the gradient beyond sampling error, which could hide "
-                f"one of about {self._size(max(bias, 0) + 2 * spread)}."
-            )
-        return "\n".join(
-            [
-                f"The critic is {closeness} the exact {critic.kind} {aim}: its error is "
-                f"{critic.error:.3g} on values of size {critic.scale:.3g}. Apart from that, "
-                f"cutting episodes off after {self.episode_limit} steps moves the values by "
-                f"{critic.horizon_gap:.3g}.",
-                finding,
-                f"The time limit's bias is {self._size(gradient.time_limit_squared_bias)}, and "
-                f"that of dropping γᵗ is {self._size(gradient.discount_squared_bias)}.",
-                f"The sampled gradient's cosine with the exact one is {gradient.cosine}, and one "
-                f"episode's signal-to-noise ratio is {gradient.signal_to_noise}.",
-                f"This holds for {self.label} at these parameters only.",
-            ]
+        return (
+            f"This compares {self.episodes:,} episodes with {reference}, for values {aim}. Ranges "
+            f"span two standard errors. It holds for {self.label} at these parameters only."
         )
 
     def plot(self) -> "Figure":
-        """The critic against the exact values, and the sizes of the gradient's errors."""
-        from fiac_jax.results.style import COLOURS, Figure, plain, tidy
+        """The critic against the true values, and the shares that the verdict gives."""
+        from fiac_jax.auditing.figure import figure_of
 
-        critic, gradient = self.critic, self.gradient
-        figure = Figure(width=10.5)
-        figure.suptitle(plain(f"Audit of {self.label}"))
-        values, sizes = figure.subplots(1, 2)
-        seen = ~np.isnan(critic.estimate)
-        area = 6 + 200 * critic.weight[seen] / critic.weight.max()
-        values.scatter(critic.exact[seen], critic.estimate[seen], area, color=COLOURS[0], alpha=0.5)
-        ends = [critic.exact[seen].min(), critic.exact[seen].max()]
-        values.plot(
-            ends, ends, color="black", linewidth=1, linestyle="--", label="a perfect critic"
-        )
-        values.legend(frameon=False)
-        values.set_title("Larger points are visited more", fontsize="medium")
-        tidy(values, f"Exact {critic.kind} (discounted return)", "The critic's estimate")
+        title = f"Audit of {self.label}"
+        return figure_of(title, self.critic, self.critic_shares, self.gradient_shares)
 
-        bars = {
-            "exact gradient": (gradient.squared_norm, 0.0),
-            "whole bias": gradient.squared_bias,
-            "from the critic": gradient.critic_squared_bias,
-            "from the time limit": (gradient.time_limit_squared_bias, 0.0),
-            "from dropping γᵗ": (gradient.discount_squared_bias, 0.0),
+    @property
+    def _error(self) -> Share:
+        return self.critic_shares["the critic's error"]
+
+    @property
+    def _blames_look_alikes(self) -> bool:
+        forced, error = (self.critic.squares[x] for x in ("look_alike_error", "error"))
+        return self._error.low > _SMALL and forced.is_resolved and forced.value > error.value / 2
+
+    @property
+    def _of_critic(self) -> str:
+        true, error = f"the true {self.critic.kind}", self._error
+        if error.high <= _SMALL:
+            opening = f"The critic is close to {true}"
+        elif error.low > _SMALL:
+            opening = f"The critic is far from {true}"
+        else:
+            opening = f"The critic may or may not be within {_SMALL:.0%} of {true}"
+        line = f"{opening}: its error, as a share of the values' size, is {error}."
+        if self._blames_look_alikes:
+            forced = self.critic_shares["forced by look-alike states"]
+            line += (
+                f" Look-alike states, not the critic, explain most of that: they force {forced}."
+            )
+        return line
+
+    @property
+    def _of_gradient(self) -> str:
+        gradient, bias = self.gradient, self.gradient_shares["from the critic"]
+        size = f"as a share of the true gradient, its bias is {bias}"
+        if not gradient.estimate("squared_norm").is_resolved:
+            size += ", because that gradient is too small to measure"
+        if gradient.finding == "biased":
+            return f"The critic biases the gradient: {size}."
+        if gradient.finding == "inconclusive":
+            return f"Rare events leave it undecided whether the gradient is biased: {size}."
+        return f"The critic shows no bias in the gradient beyond sampling error: {size}."
+
+    @property
+    def _advice(self) -> str:
+        shares, finding = self.gradient_shares, self.gradient.finding
+        if self._blames_look_alikes:
+            time = ", such as the time" * (self.horizon is not None)
+            return f"Next, show the agent more{time}, or give it memory with network=GRU()."
+        if not self.gradient.estimate("squared_norm").is_resolved:
+            return "If the policy is not yet good, sample more episodes or audit an earlier one."
+        if finding == "biased" and shares["from the critic"].value > _SMALL:
+            return f"Next, try {self.remedy}, or a higher critic_rate_ratio."
+        if finding == "inconclusive" or self._error.low <= _SMALL < self._error.high:
+            return "Next, sample more episodes."
+        if self._error.low > _SMALL:
+            return "The error mainly adds variance here. Next, try a higher critic_rate_ratio."
+        cures = {
+            "from the time limit": "a longer time_limit",
+            "from dropping γᵗ": "discount_weighting=True",
         }
-        squared, spread = np.array(list(bars.values())).T
-        low, size, high = np.sqrt(
-            np.maximum([squared - 2 * spread, squared, squared + 2 * spread], 0)
-        )
-        colours = [COLOURS[0], COLOURS[1], *[COLOURS[4]] * 3]
-        sizes.barh(list(bars), size, xerr=[size - low, high - size], color=colours)
-        sizes.invert_yaxis()
-        sizes.set_title(f"The critic's part: {gradient.finding}", fontsize="medium")
-        tidy(sizes, "Norm in the actor's parameters, ± 2 standard errors", "")
-        return figure
-
-    def _size(self, squared: float) -> str:
-        if not squared:
-            return "nil"
-        if not self.gradient.squared_norm:
-            return f"{squared**0.5:.2g} in norm, where the exact gradient is zero"
-        return (
-            f"{(squared / self.gradient.squared_norm) ** 0.5:.3g} times the exact gradient's norm"
-        )
+        source = max(cures, key=lambda name: shares[name].low)
+        if shares[source].low > _SMALL:
+            return f"The bias {source} is {shares[source]}. If that matters, try {cures[source]}."
+        return "Nothing here needs changing."

@@ -66,8 +66,8 @@ class Output:
         return self._folder
 
 
-def say(text: Any) -> None:
-    _console().print(text)
+def say(text: Any, wrap: bool = True) -> None:
+    _console().print(text, soft_wrap=not wrap)
 
 
 def show_table(

@@ -52,6 +52,7 @@ def rollout(
     key: Array,
     gamma: Scalar,
     horizon: int | Array | None,
+    draws: Any = None,
 ) -> tuple[Running, Trajectory, Episodes]:
     """Act for `T` steps in `N` environments.
 
@@ -64,6 +65,7 @@ def rollout(
         gamma: the discount of the reported `discounted_return`. Learning does not use it.
         horizon: if given, the rollout is episodic. Only each environment's first episode counts,
             and it is cut off at this length. The steps after it are marked as not `live`.
+        draws: the environment's randomness, if it is not to come from `key`.
 
     Returns:
         Where the environments now stand, the trajectory, and sums over the episodes that ended.
@@ -130,7 +132,7 @@ def rollout(
     (running, ended, _), (steps, last_info) = jax.lax.scan(
         step,
         (running, Episodes(zeros, zeros, zeros, {}), jnp.ones(num_envs, bool)),
-        (env.draw(draw_key, (length, num_envs)), action_noise),
+        (env.draw(draw_key, (length, num_envs)) if draws is None else draws, action_noise),
     )
     ended = ended._replace(info={name: x.sum(axis=0) for name, x in last_info.items()})
     if not episodic:  # As a constant, it costs nothing.

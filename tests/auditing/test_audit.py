@@ -4,7 +4,7 @@ import pytest
 from flax import struct
 
 import fiac_jax as fj
-from fiac_jax.auditing.gradient import ExactGradients, audit_gradient
+from fiac_jax.auditing.gradient import TrueGradients, audit_gradient
 from tests.helpers import random_mdp, tiny, train
 
 GRID, UNIFORM = fj.make_env("HazardGrid"), np.full((9, 4), 0.25)
@@ -117,7 +117,7 @@ def test_a_neural_future_critic_on_features_with_no_time_limit():
 
 def test_the_estimates_and_their_errors_are_calibrated_on_known_noise():
     rng, target, bias = np.random.default_rng(0), np.ones(20), np.full(20, 0.2)
-    exact = ExactGradients(target, target, target, 0 * target)
+    exact = TrueGradients(target, target, target, 0 * target)
     audits = [
         audit_gradient(target + bias + rng.normal(size=(64, 20)), 5, exact) for _ in range(40)
     ]
@@ -129,11 +129,6 @@ def test_the_estimates_and_their_errors_are_calibrated_on_known_noise():
         audit_gradient(target + rng.normal(size=(64, 20)), 5, exact).critic_is_biased
         for _ in range(40)
     )
-
-
-def test_a_task_that_is_not_finite_is_refused():
-    with pytest.raises(fj.InputError, match="needs a finite MDP"):
-        audit_of(tiny(fj.a2c), env="CartPole-v1")
 
 
 def test_plain_returns_show_no_bias_with_masks_and_a_limit_that_ends_the_task():

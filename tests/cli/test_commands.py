@@ -138,7 +138,7 @@ def test_bench(tmp_path):
         ("train --noise 1 --set reward_noise=2", "not both"),
         ("train --checkpoint gs://bucket/run", "not the URL"),
         ("lesson --out s3://bucket/run", "not the URL"),
-        ("audit --env CartPole-v1", "needs a finite MDP"),
+        ("audit --env gymnasium::CartPole-v1", "runs on the host"),
         ("audit nowhere", "no saved run"),
         ("lesson --transitions 0", "transitions"),
     ],

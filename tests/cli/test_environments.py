@@ -59,7 +59,7 @@ def test_any_kind_of_environment_can_be_named(name, options, score):
 def test_a_saved_run_of_your_own_environment_can_be_audited(capsys):
     main(["train", "--env", "mine.tasks:paying", *QUICK])
     main(["audit", "out", "--env", "mine.tasks:paying", "--episodes", "256"])
-    assert "critic: RMS error" in capsys.readouterr().out
+    assert "the critic's error" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(

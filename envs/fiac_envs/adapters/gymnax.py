@@ -1,9 +1,10 @@
 """gymnax environments as tasks. Importing this module starts JAX's backend."""
 
+import dataclasses
 import functools
 import inspect
 from collections.abc import Hashable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import gymnax
 import jax
@@ -101,6 +102,12 @@ class GymnaxTask(Adapter):
         successor = GymnaxState(self.observation(obs), inner)
         info = {name: x for name, x in (info or {}).items() if name not in _BOOKKEEPING}
         return Transition(successor, reward, terminated, truncated, restart, info)
+
+    def unlimited(self) -> Self:
+        if self.time_limit is None:
+            return self
+        params = dataclasses.replace(self.params, **{_LIMIT: 2**31 - 1})
+        return self.replace(params=params, time_limit=None)
 
     def check_code(self) -> None:
         given = self.recipe.params if self.recipe else {}

@@ -12,7 +12,8 @@ from fiac_envs.finite.mdp import FiniteMDP
 from fiac_jax.algorithms.agent import Agent
 from fiac_jax.algorithms.losses import PolicyGradientLoss
 from fiac_jax.algorithms.model import Model, acting, policy_by_state
-from fiac_jax.algorithms.update import as_float32, policy_on, preprocessed, with_advantages
+from fiac_jax.algorithms.update import as_float32, policy_on
+from fiac_jax.auditing.steps import as_in_training
 from fiac_jax.core.rollout import rollout, start
 from fiac_jax.networks.distributions import action_noise
 
@@ -38,20 +39,11 @@ def sample_batches(
         noise = action_noise(action_key, mdp.action_space, (length, episodes))
         running = start(mdp, start_key, episodes)
         _, raw, _ = rollout(mdp, act, noise, running, env_key, agent.gamma, horizon=length)
-        if not agent.episodic:
-            # In training, rollouts stop wherever they fall, and every stop is bootstrapped.
-            phase = jax.random.randint(phase_key, (1, episodes), 0, agent.rollout)
-            is_cut = (jnp.arange(length)[:, None] + phase) % agent.rollout == 0
-            raw = raw.replace(final=raw.terminated, truncated=raw.truncated | is_cut)
-        trajectory = preprocessed(agent, model, raw)
-        if model.scales is not None:
-            trajectory = model.scales.attached_to(trajectory)
-        prediction = agent.critic.predict(model.params.critic, agent.network, trajectory, None)
-        steps = with_advantages(agent, prediction, trajectory)
+        steps, prediction = as_in_training(agent, model, raw, phase_key)
 
         def summed_score(params: Any) -> Array:
             loss, _ = PolicyGradientLoss()(policy_on(agent, params, steps, None), steps)
-            return -(loss * steps.reward_scale).sum() / episodes  # In the task's units.
+            return -loss.sum() / episodes
 
         if prediction.action_value is None:
             estimate, column, columns = prediction.value, 0 * raw.action, 1
