@@ -64,7 +64,12 @@ def canonical(name: str) -> str:
     known = {x.rpartition("::")[2]: x for x in names(suite)}
     short = re.compile(rf"(navix-)?{re.escape(own)}(-v\d+)?", re.IGNORECASE)
     newest = max(filter(short.fullmatch, known), key=lambda x: (len(x), x), default=own)
-    return known[checks.known(f"environment of {suite}", own if own in known else newest, known)]
+    try:
+        return known[
+            checks.known(f"environment of {suite}", own if own in known else newest, known)
+        ]
+    except InputError as error:
+        raise InputError(f"{error} (if a package registers it, import that first)") from None
 
 
 def suite_named(word: str) -> str:

@@ -3,6 +3,8 @@
 import inspect
 from typing import Any
 
+import gymnasium
+
 from fiac_envs import catalogue, checks
 from fiac_envs.adapters.foreign import Adapter
 from fiac_envs.adapters.own import OwnTask
@@ -108,7 +110,7 @@ def _from_function(function: Any, params: dict[str, Any]) -> Task:
     own = {k: x for k, x in params.items() if k in keywords or (takes_any and k not in ours)}
     checks.arguments(checks.name_of(function), function, own)
     made = function(**own)
-    if host.is_gymnasium(made) and not inspect.isclass(made):
+    if isinstance(made, gymnasium.Env):
         made.close()
         return host.HostTask(function, **params)
     task = build(made, **{name: x for name, x in params.items() if name not in own})

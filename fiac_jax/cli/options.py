@@ -111,11 +111,15 @@ class Task(Writes):
     def source(self) -> Any:
         """What --env stands for: a name, or an object of the user's."""
         module, is_own, name = self.env.rpartition(":")
+        if is_own:
+            sys.path.insert(0, str(Path.cwd()))  # As `python -m` does.
         if "::" in self.env or not is_own:
             return self.env
         if not re.fullmatch(r"\w+(\.\w+)*:[\w.]+", self.env) or module.endswith(".py"):
-            raise InputError(f"--env takes package.module:name, with no .py, not {self.env}")
-        sys.path.insert(0, str(Path.cwd()))  # As `python -m` does.
+            raise InputError(
+                "--env takes package.module:name, with no .py, or gymnasium::module:Id, "
+                f"not {self.env}"
+            )
         try:
             found = importlib.import_module(module)
         except ModuleNotFoundError as error:

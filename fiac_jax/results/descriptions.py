@@ -53,10 +53,14 @@ def describe_agent(agent: Agent) -> Description:
 
 def describe_env(env: Task) -> Description:
     source, params = env.recipe or (env, {})
-    extra = {"outline": _outline(env)} if isinstance(source, str) and "::" in source else {}
+    extra = {}
+    if isinstance(source, str) and "::" in source:
+        lossy = [name for name, value in params.items() if not _survives_json(value)]
+        extra = {"outline": _outline(env), "lossy": sorted(lossy)}
     if isinstance(env, HostTask):
-        params = {name: x for name, x in params.items() if name != "workers"}  # It changes nothing.
-        own = {"own": env.name, "registration": describe(env.registration), **_outline(env)}
+        if "workers" not in env.maker.keywords:  # It changes no result.
+            params = {name: x for name, x in params.items() if name != "workers"}
+        own = {"own": env.name, "identity": describe(env.identity), **_outline(env)}
         source = source if isinstance(source, str) else own
     elif isinstance(env, FiniteMDP) and not isinstance(source, str):
         tables = (0.0, env.outcomes, env.start, env.reward_std, env.features, env.mask)
@@ -124,7 +128,7 @@ def rebuild_env(description: Description, own: Any) -> Task:
     params = {
         k: x for k, x in description["params"].items() if k not in given or describe(given[k]) != x
     }
-    if isinstance(own, type | OwnTask) or dataclasses.is_dataclass(own):
+    if callable(own) or isinstance(own, OwnTask | HostTask) or dataclasses.is_dataclass(own):
         # JSON does not say what a list or an object was, and a user's constructor would mind.
         for name in (name for name, value in params.items() if isinstance(value, list | dict)):
             raise InputError(f"{name} cannot be rebuilt: pass env=make_env(..., {name}=...) again")
@@ -133,13 +137,13 @@ def rebuild_env(description: Description, own: Any) -> Task:
         return build(source if own is None else own, reward_noise=noise, **params)
     # A suite may be absent here, or may have retired or changed the task. The save still opens.
     try:
-        if unknown := [name for name, x in params.items() if isinstance(x, dict) and "own" in x]:
-            raise InputError(f"pass env=make_env(..., {unknown[0]}=...) again")
+        for name in description["lossy"]:
+            raise InputError(f"a save cannot hold its {name}: pass env=make_env(...) again")
         task = build(source, reward_noise=noise, **params)
         if changed := differences(outline, _outline(task), "its"):
             raise InputError(changed[0])
         return task
-    except InputError as error:
+    except Exception as error:
         return Outline(
             **outline | {name: rebuild_space(outline[name]) for name in _SPACES},
             name=source.partition("::")[2],
@@ -202,6 +206,13 @@ def differences(saved: Description, now: Description, path: str = "") -> list[st
         for key in keys
         for difference in differences(saved.get(key), now.get(key), f"{path}.{key}".lstrip("."))
     ]
+
+
+def _survives_json(value: Any) -> bool:
+    if isinstance(value, list | dict):
+        pairs = value.items() if isinstance(value, dict) else (("", item) for item in value)
+        return all(isinstance(key, str) and _survives_json(item) for key, item in pairs)
+    return isinstance(value, str | int | float | np.generic | None) and describe(value) == value
 
 
 def _outline(env: Task) -> Description:

@@ -94,7 +94,7 @@ class Run:
         if not is_of_episodes(str(values.name)) or "episodes" not in self.metrics:
             return mean
         episodes = self.metrics["episodes"].isel(step=is_late)
-        pooled = (late * episodes).sum("step") / episodes.sum("step")
+        pooled = (late * episodes).sum("step") / episodes.where(late.notnull()).sum("step")
         # A diverged seed stays infinite, and a save of format 1 has no counts to pool by.
         return mean.copy(
             data=pooled.where(np.isfinite(mean) & episodes.notnull().all("step"), mean)

@@ -61,7 +61,9 @@ def load_run(folder: str | os.PathLike[str], **own: Any) -> Run:
         members = (len(points) * len(grid.seeds),)
         model = storage.unflatten(f"group{index}.model", shapes, saved, members)
         models.append(model.replace(version=version))
-    now = {"agent": descriptions.describe_agent(agent), "env": descriptions.describe_env(env)}
+    now = {"agent": descriptions.describe_agent(agent)}
+    if type(env) is not Outline:
+        now["env"] = descriptions.describe_env(env)
     changed = descriptions.differences({name: job[name] for name in now}, now)
     probes = own_parts.probes(agent, env, skip=absent) | behaviour.env_probes(env)
     if changed := changed or behaviour.changes(saved, probes):

@@ -194,13 +194,48 @@ def test_a_save_opens_after_its_id_is_retired(tmp_path):
         opened.policy(0, pay=2.0).evaluate()
 
 
-def test_a_checkpoint_tells_two_functions_apart(tmp_path):
-    def pendulum(g):
-        return fj.make_env(lambda: gymnasium.make("Pendulum-v1", g=g))
-
-    train(tiny(fj.a2c), pendulum(10.0), 64, checkpoint=tmp_path)
+@pytest.mark.parametrize(
+    "source",
+    [
+        lambda x: lambda: gymnasium.make("Pendulum-v1", g=x),
+        lambda x: functools.partial(Paying, 2, pay=x),
+        lambda x: type(f"Paying{x:.0f}", (Paying,), {}),
+    ],
+)
+def test_a_checkpoint_tells_two_environments_with_the_same_spaces_apart(source, tmp_path):
+    train(tiny(fj.a2c), fj.make_env(source(10.0)), 64, checkpoint=tmp_path)
     with pytest.raises(fj.InputError, match="different run"):
-        train(tiny(fj.a2c), pendulum(5.0), 128, checkpoint=tmp_path)
+        train(tiny(fj.a2c), fj.make_env(source(5.0)), 128, checkpoint=tmp_path)
+
+
+def test_a_setting_that_a_save_cannot_hold_is_asked_for_again(tmp_path):
+    gymnasium.register("Arrays-v0", Paying, max_episode_steps=4)
+    env = fj.make_env("gymnasium::Arrays-v0", pay=np.array([2.0]))
+    train(tiny(fj.a2c), env, 64, 1, checkpoint=tmp_path)
+    with pytest.raises(fj.InputError, match="cannot hold its pay"):
+        fj.load_run(tmp_path).policy().evaluate()
+    assert (fj.load_run(tmp_path, env=env).policy().evaluate()["episode_return"] == 8).all()
+    del gymnasium.registry["Arrays-v0"]
+
+
+def test_a_constructor_keeps_its_own_keywords_and_those_of_its_base():
+    class Crew(Paying):
+        def __init__(self, workers=1, **rest):
+            super().__init__(**rest)
+            self.pay *= workers
+
+    env = fj.make_env(Crew, workers=7)
+    run = train(tiny(fj.a2c), env, 64, 1, grid={"length": [1, 2]})
+    assert env.workers == 1 and run.final().values.ravel().tolist() == [7, 14]
+
+
+def test_a_number_that_only_some_episodes_give_is_averaged_over_those():
+    class Seldom(Paying):
+        def step(self, action):
+            return *super().step(action)[:4], {"score": 10} if self.steps % 24 == 0 else {}
+
+    run = train(tiny(fj.a2c), fj.make_env(Seldom, length=2), 1600, 1, log_points=100)
+    assert run.metrics["info_score"].isnull().any() and run.final("info_score") == 10
 
 
 def altered(**members):
@@ -210,7 +245,9 @@ def altered(**members):
 @pytest.mark.parametrize(
     ("source", "settings", "message"),
     [
-        (Paying(), {}, "its class, or a function"),
+        (Paying(), {}, "a class, or a function"),
+        (lambda: gymnasium.make_vec("CartPole-v1"), {}, "one new environment"),
+        (lambda: gymnasium.wrappers.NormalizeReward(Paying()), {}, "leave out NormalizeReward"),
         ("gymnasium::CartPol-v1", {}, "did you mean CartPole-v1"),
         ("gymnasium::CartPole-v1", {"gravity": 3}, "cannot build CartPole-v1.*gravity"),
         ("gymnasium::CartPole-v1", {"action_mask": True}, "action_mask"),
@@ -221,7 +258,7 @@ def altered(**members):
         (altered(observation_space=spaces.Text(5)), {}, "not Text"),
         (altered(observation_space=spaces.Box(0, 1, (3,))), {}, r"shape \(\.\.\., 3\)"),
         (altered(action_space=spaces.Dict(x=spaces.Discrete(2))), {}, "action_space must be"),
-        (altered(reset=lambda self, seed: 0), {}, r"must return \(observation, info\)"),
+        (altered(reset=lambda self, **options: 0), {}, r"must return \(observation, info\)"),
     ],
 )
 def test_a_faulty_request_is_named_at_once(source, settings, message):

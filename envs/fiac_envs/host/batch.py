@@ -88,7 +88,11 @@ class _Watched(gymnasium.Wrapper):
         return obs, {}
 
     def step(self, action: Any) -> tuple[Any, ...]:
-        obs, reward, terminated, truncated, self.info = self.env.step(action)
+        result = self.env.step(action)
+        if len(result) != 5:
+            raise InputError("step must return (observation, reward, terminated, truncated, info)")
+        obs, reward, terminated, truncated, self.info = result
+        reward = reward.item() if isinstance(reward, np.ndarray) else reward
         if terminated or truncated:
             numbers = {name: np.asarray(x).item() for name, x in numbers_in(self.info).items()}
             self.ending = Ending(copy.deepcopy(obs), numbers)  # The reset may reuse its array.
