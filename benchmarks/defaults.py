@@ -25,8 +25,15 @@ GYMNAX = {
     "FourRooms-misc": (200_000, 1),
     "Breakout-MinAtar": (10_000_000, 28),
 }
-# No default was chosen on these, except that Acrobot lowered `ppo`'s entropy bonus.
-HELD_OUT = {"Acrobot-v1": 300_000, "UmbrellaChain-bsuite": 150_000, "FourRooms-misc": 200_000}
+# No default was chosen on these.
+HELD_OUT = {
+    "UmbrellaChain-bsuite": 150_000,
+    "FourRooms-misc": 200_000,
+    "CliffWalking-v1": 200_000,
+    "DiscountingChain-bsuite": 200_000,
+    "Reacher-misc": 300_000,
+    "PointRobot-misc": 200_000,
+}
 
 
 def recorded(results, preset, name, steps, seeds=SEEDS):
@@ -47,13 +54,14 @@ def gymnax(results):
 
 
 def presets(results):
-    """Every neural preset on three tasks."""
+    """Every neural preset on four tasks."""
     tasks = {"CartPole-v1": 400_000, "Pendulum-v1": 1_000_000, LAKE: 1_500_000}
+    tasks |= {"Acrobot-v1": 300_000}
     _by_preset(results, tasks)
 
 
 def held_out(results):
-    """Every neural preset on tasks that were first run after the defaults were fixed."""
+    """Every neural preset on tasks that no default was chosen on."""
     _by_preset(results, HELD_OUT)
 
 

@@ -102,21 +102,21 @@ class Agent:
         "The torso. The actor and each of the critic's networks have their own copy.",
         static=True,
     )
-    learning_rate: float = setting(5e-4, non_negative, "The actor's rate.")
+    learning_rate: float = setting(8e-4, non_negative, "The actor's rate.")
     critic_learning_rate: float | None = setting(
         None,
         optional(non_negative),
         "The critic's rate. None means `critic_rate_ratio` times `learning_rate`.",
     )
     critic_rate_ratio: float = setting(
-        3.0, non_negative, "The critic's rate over the actor's, unless it has one of its own."
+        2.0, non_negative, "The critic's rate over the actor's, unless it has one of its own."
     )
     gamma: float = setting(0.99, fraction, "The discount that the agent learns with.")
     score_gamma: float | None = setting(
         None, optional(fraction), "The discount of reported returns. None follows `gamma`."
     )
-    lam: float = setting(0.9, fraction, "The λ of the λ-return, and so of GAE.")
-    entropy: float = setting(0.02, non_negative, "The weight of the entropy bonus.")
+    lam: float = setting(0.8, fraction, "The λ of the λ-return, and so of GAE.")
+    entropy: float = setting(0.015, non_negative, "The weight of the entropy bonus.")
     max_grad_norm: float | None = setting(
         1.0,
         optional(checks.positive),

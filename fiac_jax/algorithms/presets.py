@@ -75,7 +75,7 @@ def fiac() -> Agent:
 
     `paper_fiac` is the algorithm as it was published.
     """
-    return Agent(FutureCritic(), learning_rate=7e-4, critic_rate_ratio=2.0, lam=0.6, entropy=0.04)
+    return Agent(FutureCritic(), learning_rate=7e-4, lam=0.6, entropy=0.04)
 
 
 @_preset
@@ -89,6 +89,7 @@ def paper_fiac() -> Agent:
         network=MLP((256, 256, 256), layer_norm=True),
         learning_rate=2.5e-4,
         critic_rate_ratio=1.0,
+        lam=0.9,
         entropy=1e-3,
         max_grad_norm=None,
         num_envs=1,
@@ -107,7 +108,8 @@ def a2c() -> Agent:
 @_preset
 def q_td_ac() -> Agent:
     """The advantage is `Q(s, a) − V(s)`: it is `fiac` with no feature."""
-    return Agent(FutureCritic(feature=None), lam=0.6, entropy=0.05)
+    critic = FutureCritic(feature=None)
+    return Agent(critic, learning_rate=5e-4, critic_rate_ratio=3.0, lam=0.6, entropy=0.05)
 
 
 @_preset
@@ -122,8 +124,8 @@ def ppo() -> Agent:
     return MinibatchAgent(
         actor_loss=PPOLoss(),
         learning_rate=1e-3,
-        critic_rate_ratio=2.0,
         lam=0.95,
+        entropy=0.02,
         num_envs=8,
         rollout=128,
     )
