@@ -7,9 +7,11 @@ runs the user's script again.
 import contextlib
 import os
 import pickle
+import select
 import signal
 import subprocess
 import sys
+import time
 import traceback
 from typing import Any
 
@@ -19,6 +21,7 @@ from fiac_envs import checks
 from fiac_envs.checks import InputError
 
 _SECONDS_TO_CLOSE = 10
+_SECONDS_TO_POLL = 0.002
 
 
 class Worker:
@@ -46,13 +49,13 @@ class Worker:
 
     def answer(self) -> Any:
         try:
-            result, failure = pickle.load(self._process.stdout)
+            result, failure = _receive(self._process.stdout)
         except (EOFError, pickle.UnpicklingError):
             status = self._process.wait()
             raise RuntimeError(f"an environment's process ended with status {status}") from None
         if failure is None:
             return result
-        raise result from RuntimeError(f"in a worker process:\n{failure}")
+        raise pickle.loads(result) from RuntimeError(f"in a worker process:\n{failure}")
 
     def close(self) -> None:
         try:
@@ -71,26 +74,37 @@ def _serve() -> None:
         signal.signal(number, lambda *_: None)
     with contextlib.suppress(EOFError, BrokenPipeError), contextlib.ExitStack() as stack:
         while True:
-            first, method, argument = pickle.load(sys.stdin.buffer)
+            first, method, argument = _receive(sys.stdin.buffer)
             try:
                 if first:
                     batch = stack.enter_context(contextlib.closing(pickle.loads(first)))
                 answer: Any = getattr(batch, method)(argument), None
             except Exception as error:
-                answer = _portable(error), traceback.format_exc()
+                answer = _pickled(error), traceback.format_exc()
             _send(answers, answer)
 
 
-def _portable(error: Exception) -> Exception:
+def _pickled(error: Exception) -> bytes:
     """`error`, or its words if it would not survive the journey."""
     try:
-        return cloudpickle.loads(cloudpickle.dumps(error))
+        pickle.loads(pickled := cloudpickle.dumps(error))
     except Exception:
-        return RuntimeError(f"{type(error).__name__}: {checks.short(error, 1000)}")
+        return pickle.dumps(RuntimeError(f"{type(error).__name__}: {checks.short(error, 1000)}"))
+    return pickled
+
+
+def _receive(pipe: Any) -> Any:
+    """Poll before sleeping. A sleeper wakes late, and often on the core of whoever woke it."""
+    if hasattr(select, "poll"):  # Windows cannot poll a pipe.
+        poller, deadline = select.poll(), time.perf_counter() + _SECONDS_TO_POLL
+        poller.register(pipe, select.POLLIN)
+        while not poller.poll(0) and time.perf_counter() < deadline:
+            pass
+    return pickle.load(pipe)
 
 
 def _send(pipe: Any, message: Any) -> None:
-    pipe.write(cloudpickle.dumps(message))
+    pipe.write(pickle.dumps(message, pickle.HIGHEST_PROTOCOL))
     pipe.flush()
 
 
