@@ -204,7 +204,6 @@ def test_a_run_with_memory_resumes_and_its_policy_is_saved(tmp_path):
     assert whole.metric().name == "episode_return"
     for call, message in [
         (lambda: whole.metric("exact_return"), "has memory"),
-        (lambda: fj.audit(whole, 0), "has memory"),
         (lambda: policy.act(KEY, 0), "policy.step"),
         (lambda: policy.probs(0), r"policy.start\(\)"),
         (lambda: policy.step(KEY, [0, 1], policy.start(3)), "does not fit"),

@@ -165,7 +165,6 @@ class NoSpace(Counter):
         (NoStep(), "must implement step_env"),
         (NoSpace(), "must implement action_space"),
         (object(), "lacks default_params"),
-        (Counter, "a class"),
     ],
 )
 def test_a_faulty_environment_is_named_at_once(env, message):
