@@ -19,7 +19,7 @@ from .critics.critic import Critic as Critic
 from .critics.critic import Prediction as Prediction
 from .critics.features import FinalReward as FinalReward
 from .critics.future import FutureCritic as FutureCritic
-from .critics.reward_model import RewardModel as RewardModel
+from .critics.rewards.model import RewardModel as RewardModel
 from .critics.state import StateCritic as StateCritic
 from .environments import Box as Box
 from .environments import Discrete as Discrete

@@ -24,7 +24,7 @@ from fiac_jax.core.settings import (
     setting,
 )
 from fiac_jax.critics.critic import Critic
-from fiac_jax.critics.reward_model import RewardModel
+from fiac_jax.critics.rewards.model import RewardModel
 from fiac_jax.critics.state import StateCritic
 from fiac_jax.networks.torsos import MLP
 from fiac_jax.networks.window import Window

@@ -13,7 +13,7 @@ from fiac_jax.algorithms.agent import Agent, MinibatchAgent
 from fiac_jax.algorithms.losses import PPOLoss
 from fiac_jax.core.settings import fields_of
 from fiac_jax.critics.future import FutureCritic
-from fiac_jax.critics.reward_model import RewardModel
+from fiac_jax.critics.rewards.model import RewardModel
 from fiac_jax.critics.state import OffsetCritic, StateCritic
 from fiac_jax.networks.torsos import MLP, Table
 
@@ -62,10 +62,7 @@ def _preset(defaults: Callable[[], Agent]) -> Callable[..., Agent]:
 
 @_preset
 def factored_fiac() -> Agent:
-    """`a2c` on learned mean rewards, which is the window critic F in closed form.
-
-    It needs Markov observations and rewards that do not drift; otherwise use `fiac`.
-    """
+    """`a2c` on learned mean rewards, which is the window critic F in closed form."""
     return Agent(reward_model=RewardModel())
 
 

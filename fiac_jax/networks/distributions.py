@@ -1,6 +1,7 @@
 """Action distributions. Sampling takes noise, not a key, so a rollout can draw it all at once.
 
-Each has `entropy`, `log_prob(action)` and `kl(other)`, with one value for each step.
+Each has `entropy`, `log_prob(action)` and `kl(other)`, with one value for each step. Its
+`score(action)` is the gradient of `log_prob` in the logits, or in the mean over the deviation.
 """
 
 import math
@@ -58,6 +59,9 @@ class Categorical(NamedTuple):
         )
         return jnp.where(chosen, self.log_probs, 0).sum(axis=-1)
 
+    def score(self, action: Array) -> Array:
+        return jax.nn.one_hot(action, self.logits.shape[-1], dtype=jnp.float32) - self.probs
+
     def kl(self, other: "Categorical") -> Array:
         """KL(self ‖ other)."""
         return (self.probs * (self.log_probs - other.log_probs)).sum(axis=-1)
@@ -88,6 +92,9 @@ class MultiCategorical(NamedTuple):
     def log_prob(self, action: Array) -> Any:
         return sum(x.log_prob(action[..., i]) for i, x in enumerate(self.choices))
 
+    def score(self, action: Array) -> Array:
+        return jnp.concatenate([x.score(action[..., i]) for i, x in enumerate(self.choices)], -1)
+
     def kl(self, other: "MultiCategorical") -> Any:
         """KL(self ‖ other)."""
         return sum(map(Categorical.kl, self.choices, other.choices))
@@ -111,8 +118,11 @@ class Gaussian(NamedTuple):
         return (self.mean + spread).reshape(noise.shape)
 
     def log_prob(self, action: Array) -> Array:
-        z = (action.reshape(self.mean.shape) - self.mean) * jnp.exp(-self.log_std)
+        z = self.score(action)
         return (-0.5 * z**2 - self.log_std - 0.5 * math.log(2 * math.pi)).sum(axis=-1)
+
+    def score(self, action: Array) -> Array:
+        return (action.reshape(self.mean.shape) - self.mean) * jnp.exp(-self.log_std)
 
     def kl(self, other: "Gaussian") -> Array:
         """KL(self ‖ other)."""

@@ -25,7 +25,7 @@ from fiac_jax.algorithms.presets import PRESETS
 from fiac_jax.core.settings import values_of
 from fiac_jax.critics.features import FinalReward
 from fiac_jax.critics.future import FutureCritic
-from fiac_jax.critics.reward_model import RewardModel
+from fiac_jax.critics.rewards.model import RewardModel
 from fiac_jax.critics.state import OffsetCritic, StateCritic
 from fiac_jax.networks.torsos import CNN, GRU, MLP, Table
 from fiac_jax.networks.window import Window

@@ -20,8 +20,9 @@ from fiac_envs import checks
 from fiac_envs.checks import InputError
 from fiac_jax.results import format_1, format_2
 
-FORMAT_VERSION = 3
-_MIGRATIONS = {1: format_1.migrate, 2: format_2.migrate}  # each to the next format
+FORMAT_VERSION = 4
+# Each leads to the next format. What needs the task is left to `training.trainer.for_group`.
+_MIGRATIONS = (format_1.migrate, format_2.migrate)
 _MISSING = (errno.ENOENT, errno.ENOTDIR, errno.EISDIR)
 
 
@@ -79,8 +80,8 @@ def read(path: Path, kind: str) -> Saved:
         raise InputError(f"{path} holds a {found}, not a {kind}")
     if header.get("checksum") != _checksum(settings, arrays):
         raise DamagedError(f"{path} is damaged: its checksum does not match")
-    for earlier in range(version, FORMAT_VERSION):
-        settings, arrays = _MIGRATIONS[earlier](kind, settings, arrays)
+    for migrate in _MIGRATIONS[version - 1 :]:
+        settings, arrays = migrate(kind, settings, arrays)
     return Saved(kind, settings, arrays, version)
 
 

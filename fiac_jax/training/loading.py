@@ -18,7 +18,7 @@ from fiac_jax.results import behaviour, descriptions, storage
 from fiac_jax.results.run import Run, Timing
 from fiac_jax.results.storage import DamagedError, Saved
 from fiac_jax.training.grid import Grid
-from fiac_jax.training.trainer import as_run, saved_log
+from fiac_jax.training.trainer import as_run, for_group, saved_log
 
 _OWN_PARTS = (
     "env",
@@ -59,7 +59,8 @@ def load_run(folder: str | os.PathLike[str], **own: Any) -> Run:
         version = own_parts.code_version(point.agent, point.env, skip=absent)
         shapes = jax.eval_shape(functools.partial(init_model, *point), jax.random.key(0))
         members = (len(points) * len(grid.seeds),)
-        model = storage.unflatten(f"group{index}.model", shapes, saved, members)
+        migrated = for_group(saved, index, point)
+        model = storage.unflatten(f"group{index}.model", shapes, migrated, members)
         models.append(model.replace(version=version))
     now = {"agent": descriptions.describe_agent(agent)}
     if type(env) is not Outline:

@@ -17,10 +17,10 @@ from fiac_envs.host.task import HostTask
 from fiac_envs.probes import Probe
 from fiac_jax.algorithms import own_parts
 from fiac_jax.algorithms.model import Model
-from fiac_jax.results import behaviour, format_1, storage
+from fiac_jax.results import behaviour, format_1, format_3, storage
 from fiac_jax.results.descriptions import describe_agent, describe_env, differences
 from fiac_jax.results.metrics import Log
-from fiac_jax.results.run import Run, Timing
+from fiac_jax.results.run import Point, Run, Timing
 from fiac_jax.results.storage import Saved
 from fiac_jax.training import placement
 from fiac_jax.training.grid import Grid
@@ -203,11 +203,18 @@ def as_run(grid: Grid, log: Log, timing: Timing, models: list[Model]) -> Run:
     return Run(*given, labelled(grid, log), timing, grid.points, grid.groups, models)
 
 
-def _snapshot(saved: Saved, index: int, group: Group) -> tuple[Any, Any]:
-    arrays, totals = saved.arrays, group.total_shapes()
+def for_group(saved: Saved, index: int, point: Point) -> Saved:
+    """A save with the migrations that need a group's agent and task."""
+    arrays, name = saved.arrays, f"group{index}"
     if saved.written_in == 1:
-        space = group.points[0].env.observation_space
-        arrays = format_1.with_observations_in(space, f"group{index}", arrays)
+        arrays = format_1.with_observations_in(point.env.observation_space, name, arrays)
+    if saved.written_in <= 3:
+        arrays = format_3.with_reward_model(*point, name, arrays)
+    return saved._replace(arrays=arrays)
+
+
+def _snapshot(saved: Saved, index: int, group: Group) -> tuple[Any, Any]:
+    arrays, totals = for_group(saved, index, group.points[0]).arrays, group.total_shapes()
     # `info` may have gained or lost a number. A new one is unknown for episodes already counted.
     info = f"totals{index}.info."
     unknown = np.where(arrays[f"totals{index}.episodes"] > 0, np.nan, 0).astype(np.float32)

@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import fiac_jax as fj
+from fiac_jax.algorithms.own_parts import made_up_trajectory
 from fiac_jax.algorithms.presets import IN_TASK_UNITS
 from fiac_jax.algorithms.scales import Scales
 from fiac_jax.networks import distributions
@@ -94,19 +95,37 @@ def test_each_normaliser_is_needed_for_that(switch):
     assert gap_after_a_change_of_units(agent, pay=1e-4, **OTHER_UNITS) > 0.1
 
 
-def test_the_reward_model_takes_the_unit_of_an_input_from_when_it_first_varies():
-    def predictions(unit):
-        model, rng = fj.RewardModel(), np.random.default_rng(0)
-        steps = trajectory_with(*np.zeros((2, 64, 4), bool))
-        steps, stats = steps.replace(observation_space=fj.Box(shape=(2,))), None
-        for has_flag in (0, 1, 1):
-            obs = np.float32(rng.normal(size=(64, 4, 2)) * [1, has_flag])
-            reward = np.float32(np.tanh(obs.sum(axis=-1)) + rng.normal(size=(64, 4)))
-            steps = steps.replace(obs=obs * unit, next_obs=0 * obs, reward=reward)
-            stats = model.updated(stats or model.init(KEY, None, steps), steps)
-        return model.predict(stats, steps)
+def test_the_reward_model_gives_the_same_rewards_in_any_units():
+    model, spaces = fj.RewardModel(), (fj.Box(shape=(2,)), fj.Discrete(2))
 
-    assert_close(predictions(np.float32(2**14)), predictions(np.float32(1)), 1e-2)
+    @jax.jit
+    def predictions(unit, pay):
+        def learn(stats, key):
+            steps = rollout(key)
+            return model.updated(stats, steps), model.predict(stats, steps) / pay
+
+        def rollout(key):
+            keys = (jax.random.fold_in(key, i) for i in range(99))
+            steps = made_up_trajectory(
+                fj.make_env("CartPole-v1"),
+                spaces,
+                (64, 4),
+                lambda *x: jax.random.uniform(next(keys), x),
+            )
+            reward = pay * (steps.obs[..., 0] / 5 + 2 * steps.reward)
+            return steps.replace(
+                obs=unit * (steps.obs + 3), next_obs=unit * (steps.next_obs + 3), reward=reward
+            )
+
+        return jax.lax.scan(
+            learn,
+            model.init(KEY, fj.make_env("CartPole-v1"), rollout(KEY)),
+            jax.random.split(KEY, 12),
+        )
+
+    stats, plain = predictions(1.0, 1.0)
+    assert stats.smooth.evidence.belief == 1
+    assert_close(predictions(1e4, 1e-4)[1], plain, 2e-2)
 
 
 def scaled_mdp(pay):

@@ -4,6 +4,9 @@ import numpy as np
 import pytest
 
 import fiac_jax as fj
+from fiac_jax.critics.rewards.evidence import Evidence
+from fiac_jax.critics.rewards.inputs import Cells, scramble
+from fiac_jax.critics.rewards.table import Table
 from tests.helpers import Counter, collect, random_mdp, train
 
 
@@ -112,25 +115,11 @@ def test_pure_noise_is_shrunk_to_nothing():
     assert not predicted.any()
 
 
-def test_a_large_one_off_reward_is_not_lost():
-    env = fj.make_env("FrozenLake8x8-v1", reward_noise=1.0)
-    stats, trajectory, _ = observe(env, 100)
-    jackpot = trajectory.replace(
-        state_id=trajectory.state_id.at[0, 0].set(62),
-        action=trajectory.action.at[0, 0].set(2),
-        next_state_id=trajectory.next_state_id.at[0, 0].set(63),
-        terminated=trajectory.terminated.at[0, 0].set(True),
-        reward=trajectory.reward.at[0, 0].set(100.0),
-    )
-    predicted = jax.jit(lambda: stats.updated(jackpot).predict(jackpot))()
-    assert predicted[0, 0] == pytest.approx(100, abs=1)
-    assert np.abs(predicted.ravel()[1:]).max() < 0.1
-
-
-def test_a_large_one_off_reward_is_not_lost_on_continuous_observations():
-    stats, trajectory, _ = observe(fj.make_env("CartPole-v1", reward_noise=1.0), 50)
-    jackpot = trajectory.replace(reward=trajectory.reward.at[5, 0].set(100.0))
-    assert jax.jit(stats.predict)(jackpot)[5, 0] == pytest.approx(100)
+@pytest.mark.parametrize("name", ["FrozenLake8x8-v1", "CartPole-v1"])
+def test_a_large_one_off_reward_is_not_lost(name):
+    stats, trajectory, _ = observe(fj.make_env(name, reward_noise=1.0), 20)
+    jackpot = trajectory.replace(reward=trajectory.reward.at[5, 0].set(1000.0))
+    assert jax.jit(fj.RewardModel().predict)(stats, jackpot)[5, 0] == pytest.approx(1000)
 
 
 def test_it_finds_an_action_that_wins_by_a_tenth_of_the_noise():
@@ -141,20 +130,105 @@ def test_it_finds_an_action_that_wins_by_a_tenth_of_the_noise():
 
 
 @pytest.mark.parametrize(
-    ("name", "noise"), [("CartPole-v1", 2), ("Pendulum-v1", 3), ("Pendulum-v1", 0)]
+    ("name", "noise", "error"),
+    [("CartPole-v1", 2, 0.05), ("Pendulum-v1", 30, 5), ("Pendulum-v1", 0, 1e-5)],
 )
-def test_the_regression_removes_most_noise_and_adds_little(name, noise):
-    _, clean, _ = observe(fj.make_env(name), 100)
-    _, _, predicted = observe(fj.make_env(name, reward_noise=noise), 100)
-    assert rms(predicted - clean.reward) < 0.15 * noise + 0.05 * rms(clean.reward)
+def test_where_nothing_repeats_it_removes_most_noise_and_adds_none(name, noise, error):
+    _, clean, _ = observe(fj.make_env(name), 300)
+    _, _, predicted = observe(fj.make_env(name, reward_noise=noise), 300)
+    assert rms(predicted - clean.reward) < error
 
 
-def test_memory_is_linear_in_the_transitions():
-    env = fj.make_env("Taxi-v4")
-    state = jax.eval_shape(lambda: fj.init(fj.factored_fiac(), env, jax.random.key(0)))
-    assert sum(x.size for x in jax.tree.leaves(state.model.reward_stats)) == 4 * 500 * 6
+class Ring(fj.Env):
+    """A random walk round 12 cells, of which one pays. The observation is `show(cell, noise)`."""
+
+    action_space, time_limit = fj.Discrete(2), 50
+
+    def __init__(self, space, show):
+        self.observation_space, self.show = space, show
+
+    def reset(self, key):
+        return jnp.int32(0), jax.random.normal(key, (3,))
+
+    def observe(self, state):
+        return self.show(*state)
+
+    def step(self, key, state, action):
+        cell = (state[0] + 2 * action - 1) % 12
+        return (cell, jax.random.normal(key, (3,))), jnp.float32(cell == 4), False, {}
+
+
+CODES = np.random.default_rng(0).normal(size=(12, 5)).astype("f4")
+ENCODINGS = {
+    "an index": (fj.Discrete(12), lambda cell, _: cell),
+    "random numbers": (fj.Box(shape=(5,)), lambda cell, _: 1e4 + jnp.asarray(CODES)[cell]),
+    "parts, one of them noise": (
+        {"image": fj.Box(0, 1, (3, 4), bool), "noise": fj.Box(shape=(3,))},
+        lambda cell, noise: {"image": (jnp.arange(12) == cell).reshape(3, 4), "noise": noise},
+    ),
+}
+
+
+@pytest.mark.parametrize("encoding", ENCODINGS)
+def test_it_finds_the_same_means_in_any_encoding(encoding):
+    ring = Ring(*ENCODINGS[encoding])
+    _, clean, _ = observe(fj.make_env(ring), 200)
+    _, _, predicted = observe(fj.make_env(ring, reward_noise=2.0), 200)
+    assert clean.reward.any() and rms(predicted - clean.reward) < 0.05
+
+
+def test_it_does_not_tell_apart_states_that_look_alike():
+    transitions = np.full((2, 1, 2), 0.5)
+    mdp = fj.FiniteMDP(transitions, [[0.0], [2.0]], features=[[1.0], [1.0]], time_limit=9)
+    _, trajectory, predicted = observe(mdp, 50)
+    assert set(np.unique(trajectory.reward)) == {0, 2}
+    np.testing.assert_allclose(predicted, 8 / 9, atol=0.05)  # Each episode starts at 0.
+
+
+def test_a_full_table_pools_the_rest_and_loses_no_step():
+    rng, table = np.random.default_rng(0), Table.of(16, kinds=2)
+    for _ in range(40):
+        state = rng.integers(1, 200, (32, 4)).astype("u4")
+        cells = Cells(np.int32(state % 2), scramble(state), np.stack([state] * 3, axis=-1))
+        table = jax.jit(Table.updated)(table, cells, np.float32(3 * (state % 2)), state > 0)
+    assert table.keys[2:].all() and table.refitted().visits.sum() == 40 * 32 * 4
+    np.testing.assert_allclose(table.predict(cells)[0], 3 * (state % 2), atol=1e-4)
+
+
+class HiddenDebt(fj.Env):
+    """The first action can take 0.1 at once, and then 1 is lost at the end, with nothing to see."""
+
+    observation_space, action_space = fj.Box(shape=(1,)), fj.Discrete(2)
+
+    def reset(self, key):
+        return jnp.int32(0), jnp.int32(0)
+
+    def observe(self, state):
+        return jnp.float32(state[0])[None]
+
+    def step(self, key, state, action):
+        time, debt = state
+        debt = jnp.where(time == 0, action, debt)
+        return (time + 1, debt), debt * (0.1 * (time == 0) - (time == 2)), time == 2, {}
+
+
+def test_a_reward_that_it_cannot_explain_is_still_learned():
+    agent = fj.factored_fiac(network=fj.MLP((16,)), learning_rate=3e-3)
+    run = train(agent, HiddenDebt(), 40_000, seeds=4, grid={"reward_noise": [0.0, 1.0]})
+    assert (run.final("episode_return") > -0.1).all()  # Taking the bait returns −0.9.
+
+
+def test_noise_of_any_shape_is_not_taken_for_evidence():
+    def belief(key, slope):
+        x, y = jax.random.t(key, 2.5, (2, 200, 64))
+        y = y * jnp.exp(jnp.sin(3 * x)) + slope * x
+        return jax.lax.scan(lambda e, xy: (e.updated(*xy, 1.0), None), Evidence.empty(), (x, y))[0]
+
+    keys = jax.random.split(jax.random.key(0), 50)
+    assert jax.vmap(belief, (0, None))(keys, 0.0).belief.max() == 0
+    assert jnp.median(jax.vmap(belief, (0, None))(keys, 0.3).belief) == 1
 
 
 def test_masked_steps_do_not_reach_the_model():
     stats, _, _ = observe(fj.make_env(Counter()), 3, episodic=True, rollout=20, num_envs=2)
-    assert stats.steps == jnp.float32(3 * 2 * 7)
+    assert stats.steps == stats.table.refitted().visits.sum() == 3 * 2 * 7

@@ -176,6 +176,14 @@ def in_other_units():
     return fj.fiac(lam=0.6, **WINDOW, **rates, **sizes), Lamp()
 
 
+def with_a_reward_model():
+    """Format 4: an agent with the reward model's table and network, and a task."""
+    settings = {"critic_rate_ratio": 2, "max_grad_norm": 1, "lam": 0.8, "entropy": 0.015}
+    sizes = {"network": fj.MLP((4,)), "num_envs": 2, "rollout": 8}
+    agent = fj.factored_fiac(learning_rate=0.01, **settings, **sizes)
+    return agent, fj.make_env(Walk(), reward_noise=0.5)
+
+
 def probs_after_one_step(policy):
     obs, mask = {"cell": 1, "level": [1, 8]}, [True, False, True, True, True]
     _, memory = policy.step(None, obs, policy.start(), greedy=True, mask=mask)

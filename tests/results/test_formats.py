@@ -10,9 +10,10 @@ import xarray as xr
 
 import fiac_jax as fj
 from fiac_jax.results import descriptions, format_1
-from tests.helpers import ROOT, train
+from fiac_jax.training import loading
+from tests.helpers import KEY, ROOT, collect, train
 from tests.results import released_jobs
-from tests.results.released_jobs import STEPS
+from tests.results.released_jobs import STEPS, Walk
 
 FIXTURES = ROOT / "tests" / "fixtures"
 JOBS = ("frames", "parts", "discounts", "pole")
@@ -62,9 +63,47 @@ def test_a_job_of_format_1_acts_and_goes_on_as_it_did_in_its_own_release(name, j
         assert np.isfinite(policy.evaluate(episodes=2)["episode_return"]).all()
     shutil.copytree(fixture / "run", folder)
     longer = train(agent, env, STEPS + 16, grid=grid, checkpoint=folder, log_points=2)
+    kept = slice(-1 if agent.reward_model else None)  # Its regression has since been replaced.
     for metric, values in expected["one_more_update"].items():
-        np.testing.assert_allclose(longer.metrics[metric], values, rtol=1e-3)
+        found = longer.metrics[metric].values
+        assert np.isfinite(found).all()
+        np.testing.assert_allclose(found[..., kept], np.array(values)[..., kept], rtol=1e-3)
     xr.testing.assert_identical(fj.load_run(folder, **own).metrics, longer.metrics)
+
+
+def saved_reward_stats(folder):
+    saved, prefix = loading.read_newest(folder)[0], "group0.model.reward_stats."
+    return {k.removeprefix(prefix): x[0] for k, x in saved.arrays.items() if k.startswith(prefix)}
+
+
+def test_an_old_table_of_rewards_keeps_every_visit_and_mean():
+    folder = FIXTURES / "format_1" / "run"
+    old, run = saved_reward_stats(folder), fj.load_run(folder)
+    stats = jax.device_put(run.member(run.seeds[0], lam=run.grid["lam"][0])[2].reward_stats)
+    state, action, slot = np.nonzero(old["visits"])
+    successor, ends = np.divmod(old["outcome"][state, action, slot][None], 2)
+    features = np.asarray(run.env.features)
+    steps = collect(run.agent, run.env, fj.init(run.agent, run.env, KEY))[1].replace(
+        obs=features[state][None],
+        action=action[None],
+        next_obs=features[successor],
+        terminated=ends == 1,
+    )
+    cells = stats.hasher.cells(steps)
+    np.testing.assert_array_equal(
+        stats.table.predict(cells)[2][0], old["visits"][state, action, slot]
+    )
+    rows = stats.table.with_rows(cells, False)[1][0]
+    np.testing.assert_allclose(stats.table.mean[rows], old["mean"][state, action, slot], 1e-5)
+
+
+def test_an_old_regression_of_rewards_keeps_their_mean_and_spread(jobs):
+    folder = FIXTURES / "format_1" / "parts" / "run"
+    old = saved_reward_stats(folder)
+    table = fj.load_run(folder, **jobs["parts"][3]).member(0)[2].reward_stats.table
+    sums = [table.visits, table.visits * table.mean, table.visits * table.mean**2 + table.squares]
+    expected = STEPS * np.array([1, *old["moments"][[0, -1], -1]])
+    np.testing.assert_allclose(np.sum(sums, axis=1), expected, rtol=1e-4)
 
 
 def test_an_old_grid_over_the_discount_is_not_ranked_by_returns_that_differ_in_it(jobs):
@@ -112,6 +151,20 @@ def test_a_job_of_format_3_opens_acts_and_goes_on(folder):
     policies = fj.load_run(fixture / "run", env=env).policy(1), fj.load_policy(fixture / "policy")
     for policy in policies:
         np.testing.assert_allclose(policy.distribution(frames), expected["policy"], rtol=1e-5)
+    shutil.copytree(fixture / "run", folder)
+    longer = train(agent, env, STEPS + 16, checkpoint=folder, log_points=2)
+    for metric, values in expected["one_more_update"].items():
+        np.testing.assert_allclose(longer.metrics[metric], values, rtol=2e-3)
+
+
+def test_a_job_of_format_4_opens_acts_and_goes_on(folder):
+    agent, env = released_jobs.with_a_reward_model()
+    fixture = FIXTURES / "format_4"
+    expected = json.loads((fixture / "expected.json").read_text())
+    frames = np.stack([Walk().show(cell) for cell in range(4)])
+    policies = fj.load_run(fixture / "run", env=env).policy(1), fj.load_policy(fixture / "policy")
+    for policy in policies:
+        np.testing.assert_allclose(policy.probs(frames), expected["policy"], rtol=1e-5)
     shutil.copytree(fixture / "run", folder)
     longer = train(agent, env, STEPS + 16, checkpoint=folder, log_points=2)
     for metric, values in expected["one_more_update"].items():
