@@ -46,3 +46,10 @@ class Env:
         For `MultiDiscrete` actions, return a tuple with a mask for each choice.
         """
         return None
+
+    def render(self, state: State) -> Any:
+        """Return a picture of `state` for `Policy.record`, as uint8 `[height, width, 3]`, or None.
+
+        It is never traced, so it may use NumPy or any drawing library.
+        """
+        return None

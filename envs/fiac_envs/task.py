@@ -61,6 +61,7 @@ class Task(Env, ABC):
     name: str = "environment"
     recipe: Recipe | None = None
     settings: tuple[str, ...] = ()  # the keywords that it takes besides those of every task
+    picture: Any = None  # draws a state of a built-in grid
     steps_to_reward: int = 0  # how long an episode must be to reach its deciding reward, if known
 
     def __init_subclass__(cls) -> None:
@@ -107,6 +108,9 @@ class Task(Env, ABC):
         onward = jax.tree.map(lambda x, y: jnp.where(done, x, y).astype(x.dtype), first, state)
         return onward, outcome
 
+    def render(self, state: State) -> Any:
+        return self.picture and self.picture(int(state))
+
     def is_last_step(self, time: Array | int) -> Any:
         """Whether the step that follows `time` earlier ones reaches the time limit."""
         return self.time_limit is not None and time + 1 >= self.time_limit
@@ -135,6 +139,11 @@ class Task(Env, ABC):
         changed = copy.copy(self)
         vars(changed).update(fields)
         return changed
+
+    def with_leaves(self, own: dict[int, Any]) -> Self:
+        """This task with other values for some of its leaves, by their positions."""
+        leaves, structure = jax.tree.flatten(self)
+        return jax.tree.unflatten(structure, [own.get(i, leaf) for i, leaf in enumerate(leaves)])
 
     def __repr__(self) -> str:
         return f"<{self.name}: {self.observation_space} → {self.action_space}>"

@@ -35,9 +35,11 @@ class PPOLoss(struct.PyTreeNode):
     clip: float = setting(0.2, checks.positive, "How far the probability ratio may move from 1.")
 
     def __call__(self, distribution: Distribution, batch: Batch) -> tuple[Array, Metrics]:
-        ratio = jnp.exp(distribution.log_prob(batch.action) - batch.log_prob)
+        log_ratio = distribution.log_prob(batch.action) - batch.log_prob
+        ratio = jnp.exp(log_ratio)
         clipped = jnp.clip(ratio, 1 - self.clip, 1 + self.clip)
-        return -jnp.minimum(ratio * batch.advantage, clipped * batch.advantage), {}
+        metrics = {"approx_kl": ratio - 1 - log_ratio, "clip_fraction": clipped != ratio}
+        return -jnp.minimum(ratio * batch.advantage, clipped * batch.advantage), metrics
 
 
 def averaged(source: str, result: Any, batch: Batch) -> tuple[Array, Metrics]:

@@ -166,7 +166,11 @@ def _actor_loss_probe(agent: Agent, env: Task) -> Probe:
         steps = _seeded_trajectory(agent, env)
         reward = steps.reward
         batch = Batch(
-            **vars(steps), returns=reward + 1, advantage=1 - reward, weight=0 * reward + 1
+            **vars(steps),
+            returns=reward + 1,
+            advantage=1 - reward,
+            weight=0 * reward + 1,
+            value=reward,
         )
 
         def loss(output: Array, log_std: Array) -> Array:

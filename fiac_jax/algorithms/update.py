@@ -26,6 +26,20 @@ from fiac_jax.networks.distributions import Distribution, action_noise, overshoo
 from fiac_jax.networks.network import Actor, bind, has_memory
 
 
+class Moments(NamedTuple):
+    """Sums over live steps of the critic's targets and errors, and of their squares."""
+
+    returns: Array
+    returns_squared: Array
+    errors: Array
+    errors_squared: Array
+
+    @classmethod
+    def of(cls, batch: Batch) -> "Moments":
+        both = (jnp.where(batch.live, x, 0) for x in (batch.returns, batch.returns - batch.value))
+        return cls(*(y.sum() for x in both for y in (x, x**2)))
+
+
 class Info(NamedTuple):
     """Float32 scalars about one update. `train` sums them, and divides to get its metrics."""
 
@@ -38,16 +52,18 @@ class Info(NamedTuple):
     entropy: Array  # likewise
     grad_norm: Array  # the actor's, before clipping
     invalid_steps: Array  # how many had an index outside its space, or no action allowed
+    moments: Moments  # for the explained variance
     metrics: Metrics  # what the losses logged, each a mean over this update
     info: Metrics  # the numbers in `info` at the last step of those episodes, summed
 
 
 class LossStats(NamedTuple):
-    """Means over a batch."""
+    """Means over a batch, and its moments."""
 
     critic_loss: Array
     entropy: Array
     metrics: Metrics
+    moments: Moments
 
 
 @jax.jit
@@ -114,6 +130,7 @@ def learn(
         entropy=size * stats.entropy,
         grad_norm=grad_norm,
         invalid_steps=invalid_steps(raw).sum(dtype=jnp.float32),
+        moments=stats.moments,
         metrics=stats.metrics,
     )
 
@@ -141,7 +158,10 @@ def with_advantages(agent: Agent, prediction: Prediction, trajectory: Trajectory
     if agent.discount_weighting:
         advantage *= agent.gamma ** trajectory.time.astype(jnp.float32)
     advantage, weight = jnp.where(trajectory.live, advantage, 0), jnp.float32(trajectory.live)
-    return Batch(**vars(trajectory), returns=returns, advantage=advantage, weight=weight)
+    value = next(x for x in (prediction.value, prediction.action_value, q) if x is not None)
+    return Batch(
+        **vars(trajectory), returns=returns, advantage=advantage, weight=weight, value=value
+    )
 
 
 def policy_on(agent: Agent, params: Params, data: Trajectory, memory: Memory) -> Distribution:
@@ -171,7 +191,8 @@ def gradients(
         actor_loss, actor_metrics = averaged("actor_loss", agent.actor_loss(policy, batch), batch)
         for name in critic_metrics.keys() & actor_metrics.keys():
             raise InputError(f"the critic and the actor loss both log {name}: rename one")
-        stats = LossStats(critic_loss, batch.mean(policy.entropy), critic_metrics | actor_metrics)
+        metrics = critic_metrics | actor_metrics
+        stats = LossStats(critic_loss, batch.mean(policy.entropy), metrics, Moments.of(batch))
         actor_loss += batch.mean(overshoot(batch.action_space, policy))
         actor_loss -= agent.entropy * stats.entropy
         unit = jnp.where(batch.value_scale > 0, batch.value_scale, 1)[0, 0]
@@ -194,9 +215,10 @@ def _single_step(agent: Agent, state: RunnerState, trajectory: Trajectory) -> An
 def _ppo_epochs(agent: Any, state: RunnerState, trajectory: Trajectory) -> Any:
     params, memory = state.model.params, state.memory
     prediction = agent.critic.predict(params.critic, agent.network, trajectory, memory.critic)
+    batch = with_advantages(agent, prediction, trajectory)
     order, minibatch = minibatches(
         state.keys(5)[-1],  # A fifth key, because the next `collect` derives four.
-        with_advantages(agent, prediction, trajectory),
+        batch,
         memory,
         agent.epochs,
         agent.minibatches,
@@ -209,4 +231,5 @@ def _ppo_epochs(agent: Any, state: RunnerState, trajectory: Trajectory) -> Any:
         return (params, opt_state), (stats, norm)
 
     (params, opt_state), measured = jax.lax.scan(step, (params, state.opt_state), order)
-    return params, opt_state, prediction.memory, *jax.tree.map(jnp.mean, measured)
+    stats, norm = jax.tree.map(jnp.mean, measured)
+    return params, opt_state, prediction.memory, stats._replace(moments=Moments.of(batch)), norm

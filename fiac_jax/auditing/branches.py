@@ -86,7 +86,9 @@ def play(
     seen += [steps.action_space.flatten(steps.action_space.clip(steps.action))] * is_q
     looks = jnp.concatenate(seen, axis=-1)
     if looks.shape[-1] > _LOOK_SIZE:
-        looks = jnp.tensordot(looks, seeded(looks.shape[-1], _LOOK_SIZE) - 0.5, 1, "highest")
+        looks = jnp.tensordot(
+            looks, seeded(looks.shape[-1], _LOOK_SIZE) - 0.5, 1, precision="highest"
+        )
     returns, to_limit = (targets(x, 0 * x.reward, agent.gamma, 1.0) for x in (raw, head))
     return Played(
         raw,

@@ -20,8 +20,9 @@ from fiac_jax.auditing.gradient import TrueGradients, audit_gradient
 from fiac_jax.auditing.look_alikes import Visits, at_look_alikes
 from fiac_jax.auditing.report import Audit
 from fiac_jax.auditing.steps import LONGEST_EPISODE, check_size, limit_of
+from fiac_jax.core.arrays import take
 from fiac_jax.networks.network import has_memory
-from fiac_jax.results.episodes import play
+from fiac_jax.results.episodes import Rules, play
 from fiac_jax.results.evaluation import invalid_error
 from fiac_jax.training import placement
 
@@ -80,7 +81,9 @@ def audit_by_sampling(
         episodes=shape.episodes * BATCHES,
         episode_limit=shape.length,
         critic=_audit_critic("Q" if is_q[0] else "V", found, alike, has_horizon),
-        gradient=audit_gradient(samples, shape.episodes, TrueGradients(*true, 0 * samples[0])),
+        gradient=audit_gradient(
+            samples, shape.episodes, TrueGradients._make([*true, 0 * samples[0]])
+        ),
     )
 
 
@@ -93,8 +96,11 @@ def _tail(agent: Agent) -> int:
 
 def _steps_to_play(agent: Agent, env: Task, model: Model, key: Array, most: int) -> int:
     """`most`, unless episodes end far sooner."""
-    options: dict[str, Any] = {"episodes": 128, "max_steps": most, "greedy": False, "gamma": 1.0}
-    longest = play(agent.network, model, env, key, **options)["episode_length"].max()
+    played = play(
+        Rules(agent.network, 128, most, greedy=False), take(model, None), key[None], env, {}
+    )
+    played.check(env)
+    longest = played.values["episode_length"].max()
     return min(most, 3 * int(longest))
 
 

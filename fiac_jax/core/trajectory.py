@@ -52,6 +52,7 @@ class Batch(Trajectory):
     returns: Array  # [T, N]: the λ-return, which the critic is regressed on
     advantage: Array  # [T, N]: the weight of the action's log-probability, over `reward_scale`
     weight: Array  # [T, N]: how much the step counts in a mean; 0 if it is not live
+    value: Any = None  # [T, N]: V(s) before the update, or Q or F if there is no V
 
     def mean(self, per_step: Array) -> Array:
         """The mean of `[T, N]` values in which steps that are not live count as zero.

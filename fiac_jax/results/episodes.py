@@ -1,11 +1,14 @@
-"""Playing fresh episodes with a frozen policy, a few steps at a time until all have ended."""
+"""Playing fresh episodes with frozen policies, a few steps at a time until all have ended.
+
+Several policies play at once. Their models, their keys and the results lead with `[M]`.
+"""
 
 import contextlib
 import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import flax.linen as nn
 import jax
@@ -16,128 +19,139 @@ from jax import Array
 from fiac_envs.checks import InputError
 from fiac_envs.host.pool import Pool
 from fiac_envs.host.replay import Replay
-from fiac_envs.host.task import HostTask
 from fiac_envs.task import Task
 from fiac_jax.algorithms.collector import Collector
 from fiac_jax.algorithms.model import Model, acting, fresh_memory
-from fiac_jax.core.arrays import take
-from fiac_jax.core.rollout import Episodes, Running, invalid_steps, rollout, start
+from fiac_jax.core.rollout import Running, invalid_steps, rollout, start
 from fiac_jax.networks.distributions import action_noise
 from fiac_jax.results.evaluation import DIVERGED, invalid_error
 from fiac_jax.results.metrics import INFO
 
-if TYPE_CHECKING:
-    import xarray as xr
+LONGEST_UNLIMITED = 10_000  # steps of an episode that has no limit
 
-_LONGEST_UNLIMITED = 10_000  # steps of an episode that has no limit
-
-# (running, key, whether it is the first turn) → the task for the next steps, and the host's `info`
-_Source = Callable[[Running, Array, bool], tuple[Task, dict[str, np.ndarray]]]
+Leaves = dict[int, Any]  # those of a task that each policy has its own of, by position
+# (running, keys, whether it is the first turn) → the leaves for the next steps, the host's `info`
+_Source = Callable[[Running, Array, bool], tuple[Leaves, dict[str, np.ndarray]]]
 
 
-class _Play(NamedTuple):
+class Rules(NamedTuple):
+    network: nn.Module
+    episodes: int
+    horizon: int  # Episodes are cut off here.
+    greedy: bool
+    gamma: float = 1.0
+
+
+class Played(NamedTuple):
+    values: dict[str, np.ndarray]  # [M, episodes]: the sums and the last `info` of each episode
+    is_invalid: np.ndarray  # [M]: whether an observation or a mask was
+    has_nan: np.ndarray  # [M]: whether the policy gave one, which ends its episodes
+
+    def check(self, env: Task) -> None:
+        if self.is_invalid.any():
+            raise invalid_error(env)
+        if self.has_nan.any():
+            raise InputError(f"{DIVERGED}, or else {env.name} gave it a NaN")
+
+
+class _Turn(NamedTuple):
     network: nn.Module
     greedy: bool
     width: int  # episodes side by side
-    length: int  # steps in a turn
+    length: int  # steps
 
 
-def play(
-    network: nn.Module,
-    model: Model,
-    env: Task,
-    key: Array,
-    *,
-    episodes: int,
-    max_steps: int | None,
-    greedy: bool,
-    gamma: float,
-) -> "xr.Dataset":
-    """The sums and the last `info` of each episode. `max_steps` cuts them off."""
-    import xarray as xr
+def play(rules: Rules, models: Model, keys: Array, env: Task, own: Leaves) -> Played:
+    """Play in a JAX environment."""
+    turn = _turn_for(rules, most=1024, length=32)
+    return _rounds(rules, turn, models, keys, env, own, lambda *_: (own, {}))
 
-    most, length = (64, 1) if isinstance(env, HostTask) else (1024, 32)
-    rounds = math.ceil(episodes / most)
-    horizon = max_steps or env.time_limit or _LONGEST_UNLIMITED
-    how = _Play(network, greedy, math.ceil(episodes / rounds), min(length, horizon))
-    with _source(how, model, env) as (task, source):
-        played = [
-            _round(how, model, task, source, key, horizon, gamma)
-            for key in jax.random.split(key, rounds)
-        ]
-    absent = np.full(how.width, np.nan, np.float32)
-    found = xr.Dataset(
-        {
-            name: ("episode", np.concatenate([x.get(name, absent) for x in played])[:episodes])
-            for name in dict.fromkeys(itertools.chain(*played))
-        }
-    )
-    if not (max_steps or env.time_limit) and found["episode_length"].max() == horizon:
-        raise InputError(
-            f"{env.name} has no time limit, and an episode had not ended after {horizon:,} steps: "
-            "give evaluate a max_steps"
-        )
-    found["discounted_return"].attrs["gamma"] = gamma
-    return found
+
+def play_on_host(rules: Rules, models: Model, keys: Array, tasks: list[Any]) -> Played:
+    """Play in a Gymnasium environment for each policy."""
+    turn = _turn_for(rules, most=64, length=1)
+    replay = Replay.of(tasks[0], turn.length, turn.width)
+    with _recorder(turn, models, tasks, replay) as record:
+        return _rounds(rules, turn, models, keys, replay, {}, record)
+
+
+def _turn_for(rules: Rules, most: int, length: int) -> _Turn:
+    width = math.ceil(rules.episodes / math.ceil(rules.episodes / most))
+    return _Turn(rules.network, rules.greedy, width, min(length, rules.horizon))
 
 
 @contextlib.contextmanager
-def _source(how: _Play, model: Model, env: Task) -> Iterator[tuple[Task, _Source]]:
-    if not isinstance(env, HostTask):
-        yield env, lambda *_: (env, {})
-        return
-    replay = Replay.of(env, how.length, how.width)
-    models = jax.device_put(take(model, None))
+def _recorder(turn: _Turn, models: Model, tasks: list[Any], replay: Replay) -> Iterator[_Source]:
+    models = jax.device_put(models)
 
-    def record(running: Running, key: Array, is_first: bool) -> Any:
-        keys = np.asarray(jax.random.key_data(key))[None]
+    def record(running: Running, keys: Array, is_first: bool) -> Any:
+        data = np.asarray(jax.random.key_data(keys))
         if is_first:
-            collector.restart(keys)
-        memory = take(jax.device_get(running.memory), None)
-        recording, info = collector.record(models, keys, memory, how.length)
-        return replay.replace(recording=take(recording, 0)), take(info, (0, 0))
+            collector.restart(data)
+        memory = jax.device_get(running.memory)
+        recording, info = collector.record(models, data, memory, turn.length)
+        return replay.leaves_of(recording), {name: x[:, 0] for name, x in info.items()}
 
-    with contextlib.closing(Pool([env] * how.width, cores=1)) as pool:
-        collector = Collector(pool, (1, how.width), how.network, how.greedy)
-        yield replay, record
+    each = [task for task in tasks for _ in range(turn.width)]
+    with contextlib.closing(Pool(each, cores=1)) as pool:
+        collector = Collector(pool, (len(tasks), turn.width), turn.network, turn.greedy)
+        yield record
 
 
-def _round(
-    how: _Play, model: Model, env: Task, source: _Source, key: Array, horizon: int, gamma: float
-) -> dict[str, np.ndarray]:
-    """The first episode of each of `width` environments."""
-    running, key = _start(how, model, env, key)
-    found: dict[str, np.ndarray] = {}
-    is_over = np.zeros(how.width, bool)
-    while not is_over.all():
-        task, info = source(running, key, not found)
-        running, key, report = _turn(how, model, task, running, key, horizon, gamma)
-        ended, is_invalid, has_nan = jax.device_get(report)
-        if is_invalid:
-            raise invalid_error(env)
-        if has_nan:
-            raise InputError(f"{DIVERGED}, or else {env.name} gave it a NaN")
-        sums = ended._asdict()
-        sums |= {INFO + name: np.float32(x) for name, x in (sums.pop("info") | info).items()}
-        ends_now = (ended.episode_length > 0) & ~is_over
-        found |= {name: np.where(ends_now, x, found.get(name, np.nan)) for name, x in sums.items()}
-        is_over |= ends_now
-    return found
+def _rounds(
+    rules: Rules, turn: _Turn, models: Model, keys: Array, env: Task, own: Leaves, source: _Source
+) -> Played:
+    """Each round plays the first episode of each of `width` environments."""
+    count, shape = math.ceil(rules.episodes / turn.width), (len(keys), turn.width)
+    rounds, faults = [], np.zeros((2, len(keys)), bool)
+    for index in range(count):
+        running, key = _start(turn, count, index, env, own, models, keys)
+        found: dict[str, np.ndarray] = {}
+        is_over = np.zeros(shape, bool)
+        while not (is_over | faults.any(axis=0)[:, None]).all():
+            leaves, info = source(running, key, not found)
+            running, key, report = _take(
+                turn, rules.horizon, rules.gamma, env, leaves, models, running, key, is_over
+            )
+            ended, *flags = jax.device_get(report)
+            sums, faults = ended._asdict(), faults | np.array(flags)
+            sums |= {INFO + name: np.float32(x) for name, x in (sums.pop("info") | info).items()}
+            ends_now = (ended.episode_length > 0) & ~is_over
+            found |= {k: np.where(ends_now, x, found.get(k, np.nan)) for k, x in sums.items()}
+            is_over = is_over | ends_now
+        rounds.append(found)
+    absent = np.full(shape, np.nan, np.float32)
+    values = {
+        name: np.concatenate([x.get(name, absent) for x in rounds], axis=1)[:, : rules.episodes]
+        for name in dict.fromkeys(itertools.chain(*rounds))
+    }
+    return Played(values, *faults)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _start(turn: _Turn, rounds: int, index: int, env: Task, *per_policy: Any) -> Any:
+    def one(own: Leaves, model: Model, key: Array) -> tuple[Running, Array]:
+        start_key, key = jax.random.split(jax.random.split(key, rounds)[index])
+        with model.version.active():
+            memory = fresh_memory(turn.network, model, turn.width)
+        return start(env.with_leaves(own), start_key, turn.width, memory), key
+
+    return jax.vmap(one)(*per_policy)
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _start(how: _Play, model: Model, env: Task, key: Array) -> tuple[Running, Array]:
-    start_key, key = jax.random.split(key)
-    return start(env, start_key, how.width, fresh_memory(how.network, model, how.width)), key
+def _take(turn: _Turn, horizon: int, gamma: float, env: Task, *per_policy: Any) -> Any:
+    def one(
+        own: Leaves, model: Model, running: Running, key: Array, is_over: Array
+    ) -> tuple[Running, Array, tuple[Any, ...]]:
+        key, action_key, env_key = jax.random.split(key, 3)
+        noise = action_noise(action_key, env.action_space, (turn.length, turn.width))
+        with model.version.active():
+            act = acting(turn.network, model, turn.length * turn.width, turn.greedy)
+            running, steps, ended = rollout(
+                env.with_leaves(own), act, noise, running, env_key, gamma, horizon
+            )
+        faults = invalid_steps(steps), jnp.isnan(steps.log_prob)
+        return running, key, (ended, *(x.any(where=steps.live & ~is_over[None]) for x in faults))
 
-
-@functools.partial(jax.jit, static_argnums=0)
-def _turn(
-    how: _Play, model: Model, env: Task, running: Running, key: Array, horizon: int, gamma: float
-) -> tuple[Running, Array, tuple[Episodes, Array, Array]]:
-    key, action_key, env_key = jax.random.split(key, 3)
-    act = acting(how.network, model, how.length * how.width, how.greedy)
-    noise = action_noise(action_key, env.action_space, (how.length, how.width))
-    running, steps, ended = rollout(env, act, noise, running, env_key, gamma, horizon)
-    is_invalid, has_nan = invalid_steps(steps), jnp.isnan(steps.log_prob)
-    return running, key, (ended, is_invalid.any(where=steps.live), has_nan.any(where=steps.live))
+    return jax.vmap(one)(*per_policy)

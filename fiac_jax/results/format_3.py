@@ -22,7 +22,7 @@ def with_reward_model(agent: Agent, env: Task, group: str, arrays: Arrays) -> Ar
     prefix = f"{group}.model.reward_stats"
     old = {k[len(prefix) + 1 :]: x for k, x in arrays.items() if k.startswith(f"{prefix}.")}
     if old.keys() == {"outcome", "visits", "mean", "squares"}:
-        convert = functools.partial(_from_table, env)
+        convert: Any = functools.partial(_from_table, env)
     elif old.keys() >= {"projection", "moments", "residuals"}:
         convert = _from_regression
     else:
@@ -48,8 +48,8 @@ def _from_table(mdp: Any, empty: RewardStats, old: dict[str, Array]) -> RewardSt
     cells, is_seen = hasher.cells(steps), visits > 0
     # Transitions that want the same row take turns.
     table = jax.lax.fori_loop(0, 16, lambda _, x: x.with_rows(cells, is_seen)[0], empty.table)
-    table = _filled(*table.with_rows(cells, is_seen), visits, mean, squares)
-    return empty._replace(hasher=hasher, table=table)
+    table, rows = table.with_rows(cells, is_seen)
+    return empty._replace(hasher=hasher, table=_filled(table, rows, visits, mean, squares))
 
 
 def _from_regression(empty: RewardStats, old: dict[str, Array]) -> RewardStats:

@@ -4,6 +4,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from fiac_jax.results.points import GridSpec, axes_of, coordinates
+
 if TYPE_CHECKING:
     import xarray as xr
 
@@ -13,15 +15,21 @@ DESCRIPTIONS = {
     "discounted_return": "Discounted episode return",
     "episode_length": "Episode length (steps)",
     "episodes": "Episodes that ended",
+    "eval_return": "Greedy episode return",
+    "eval_length": "Greedy episode length (steps)",
     "critic_loss": "Critic loss",
+    "explained_variance": "Explained variance",
     "entropy": "Policy entropy (nats)",
     "grad_norm": "Norm of the actor's gradient",
     "diverged": "Diverged",
     "live_steps": "Live steps per seed",
 }
-LOWER_IS_BETTER = ("critic_loss", "grad_norm", "diverged")
+# A user's own loss may log these too.
+_OF_PPO = {"approx_kl": "KL from the rollout's policy", "clip_fraction": "Share of ratios clipped"}
+LOWER_IS_BETTER = ("critic_loss", "grad_norm", "diverged", *_OF_PPO)
 DISCOUNTED = ("exact_return", "discounted_return")
 INFO = "info_"  # begins the name of a number from the environment's `info`
+EVAL = "eval_"  # begins the name of a mean over greedy episodes
 _COUNTS = ("diverged", "live_steps", "episodes")
 
 
@@ -53,12 +61,17 @@ class Log:
         self.marks.append(mark)
 
     def dataset(
-        self, axes: dict[str, Any], batches: set[int], gamma: float | None, start: int = 0
+        self,
+        grid: GridSpec,
+        seeds: list[int],
+        batches: set[int],
+        gamma: float | None,
+        start: int = 0,
     ) -> "xr.Dataset":
-        """The log points from `start` on, over `axes` and `step`.
+        """The log points from `start` on, over the grid, `seed` and `step`.
 
         Args:
-            axes: the values of each setting of the grid, and the seeds.
+            grid, seeds: what was trained.
             batches: the steps in one update, at each point of the grid.
             gamma: the discount of the returns, or None if each point has its own.
             start: the index of the first log point.
@@ -66,10 +79,10 @@ class Log:
         import xarray as xr
 
         steps = [max(mark - mark % batch for batch in batches) for mark in self.marks[start:]]
-        coords = {**axes, "step": np.array(steps, np.int64)}
+        coords = {**coordinates(grid), "seed": seeds, "step": np.array(steps, np.int64)}
 
         def described(name: str) -> dict[str, Any]:
-            label = DESCRIPTIONS.get(name, name)
+            label = (DESCRIPTIONS | _OF_PPO).get(name, name)
             if name not in DISCOUNTED:
                 return {"long_name": label}
             if gamma is None:
@@ -79,7 +92,7 @@ class Log:
         metrics = {
             # A swept setting, such as the `entropy` bonus, takes its name as a dimension.
             f"policy_{name}" if name in coords else name: (
-                list(coords),
+                [*axes_of(grid), "seed", "step"],
                 np.stack(self.rows[name][start:], axis=-1),
                 described(name),
             )

@@ -15,6 +15,7 @@ from jax import Array
 from fiac_envs import checks
 from fiac_envs.checks import InputError
 from fiac_envs.finite.mdp import FiniteMDP
+from fiac_envs.host.task import HostTask
 from fiac_envs.make import as_it_stands, versioned
 from fiac_envs.probes import CodeVersion, Probe
 from fiac_envs.spaces import Box, Dict, Discrete, Space, as_mask, forbids_all, parts_of
@@ -22,13 +23,13 @@ from fiac_envs.task import Task
 from fiac_jax.algorithms.agent import Agent
 from fiac_jax.algorithms.model import ActorCritic, Model, fresh_memory
 from fiac_jax.algorithms.own_parts import is_own, network_probe
-from fiac_jax.core.arrays import Memory
+from fiac_jax.core.arrays import Memory, take
 from fiac_jax.networks import normalizers
 from fiac_jax.networks.actions import UnitBox, as_unit_box
 from fiac_jax.networks.distributions import Distribution, Gaussian
 from fiac_jax.networks.network import Actor, has_memory
-from fiac_jax.results import behaviour, descriptions, evaluation, storage
-from fiac_jax.results.episodes import play
+from fiac_jax.results import behaviour, descriptions, evaluation, recording, storage
+from fiac_jax.results.episodes import LONGEST_UNLIMITED, Rules, play, play_on_host
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -133,22 +134,59 @@ class Policy:
         reward noise, and each number in the last step's `info`. `max_steps` cuts episodes off.
         With no time limit, it is needed for episodes of 10,000 steps or more.
         """
-        self._refuse_if_diverged()
-        env = env or self.env or descriptions.rebuild_env(self.env_description, None)
-        env = versioned(as_it_stands(env))
-        model = evaluation.fitted_to(env, self.model, self.spaces)
-        if self.is_masked and not env.is_masked:
-            raise InputError(f"this policy was trained with action masks, and {env.name} has none")
-        return play(
-            self.network,
-            model,
-            env,
-            jax.random.key(checks.seed("seed", seed), impl="threefry2x32"),
-            episodes=checks.integer("episodes", episodes),
-            max_steps=checks.time_limit(max_steps, "max_steps"),
-            greedy=checks.flag("greedy", greedy),
-            gamma=self.gamma,
-        )
+        import xarray as xr
+
+        env, model, key = self._set_in(env, seed)
+        limit = checks.time_limit(max_steps, "max_steps") or env.time_limit
+        count, greedy = checks.integer("episodes", episodes), checks.flag("greedy", greedy)
+        rules = Rules(self.network, count, limit or LONGEST_UNLIMITED, greedy, self.gamma)
+        alone = (rules, take(model, None), key[None])
+        played = play_on_host(*alone, [env]) if isinstance(env, HostTask) else play(*alone, env, {})
+        played.check(env)
+        found = xr.Dataset({name: ("episode", x[0]) for name, x in played.values.items()})
+        if not limit and found["episode_length"].max() == rules.horizon:
+            raise InputError(
+                f"{env.name} has no time limit, and an episode had not ended after "
+                f"{rules.horizon:,} steps: give evaluate a max_steps"
+            )
+        found["discounted_return"].attrs["gamma"] = self.gamma
+        return found
+
+    def record(
+        self,
+        path: str | os.PathLike[str],
+        env: Any = None,
+        *,
+        seed: int = 0,
+        greedy: bool = False,
+        max_steps: int = 1000,
+        fps: float | None = None,
+    ) -> None:
+        """Play one episode, and write it as a GIF.
+
+        Args:
+            path: a file whose name ends in `.gif`.
+            env, seed, greedy: as in `evaluate`.
+            max_steps: the episode is cut off here.
+            fps: frames a second. By default, from 4 to 50, so that it takes about ten seconds.
+        """
+        file = recording.gif_path(path)
+        env, model, key = self._set_in(env, seed)
+        limit, greedy = checks.integer("max_steps", max_steps), checks.flag("greedy", greedy)
+        rate = None if fps is None else checks.number("fps", fps, 0.1, 50)
+        memory, (env_key, key) = self.start(), jax.random.split(key)
+
+        def act(obs: Any, mask: Any) -> Array:
+            nonlocal memory, key
+            key, own = jax.random.split(key)
+            obs = env.observation_space.cast(obs)
+            mask = None if mask is None else as_mask(env.action_space, mask)
+            action, memory, *_ = evaluation.step(
+                self.network, model, None if greedy else own, obs, memory, mask
+            )
+            return action
+
+        recording.write_gif(file, env, act, env_key, limit, rate)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Save in a new folder, with the observation normaliser if there is one."""
@@ -170,6 +208,16 @@ class Policy:
         arrays |= storage.flatten("normalizer", self.model.normalizer)
         arrays |= storage.flatten("masks", self.masks)
         storage.write(folder, storage.Saved("policy", settings, arrays))
+
+    def _set_in(self, env: Any, seed: int) -> tuple[Task, Model, Array]:
+        """The task to play in, this policy's model as it reads that task, and a key."""
+        self._refuse_if_diverged()
+        env = env or self.env or descriptions.rebuild_env(self.env_description, None)
+        env = versioned(as_it_stands(env))
+        model = evaluation.fitted_to(env, self.model, self.spaces)
+        if self.is_masked and not env.is_masked:
+            raise InputError(f"this policy was trained with action masks, and {env.name} has none")
+        return env, model, jax.random.key(checks.seed("seed", seed), impl="threefry2x32")
 
     def _run(self, key: Array | None, obs: Any, memory: Memory, mask: Any) -> Any:
         self._refuse_if_diverged()

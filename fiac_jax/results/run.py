@@ -1,8 +1,7 @@
 """The result of training."""
 
 import dataclasses
-import itertools
-from collections.abc import Mapping
+from collections.abc import Collection
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
@@ -16,6 +15,7 @@ from fiac_jax.algorithms.model import Model
 from fiac_jax.core.arrays import take
 from fiac_jax.networks.network import has_memory
 from fiac_jax.results.metrics import DISCOUNTED, LOWER_IS_BETTER, is_of_episodes
+from fiac_jax.results.points import GridSpec, grid_points, index_of, position
 from fiac_jax.results.policy import Policy
 
 if TYPE_CHECKING:
@@ -50,13 +50,14 @@ class Run:
 
     agent: Agent
     env: Task
-    grid: dict[str, list[Any]]
+    grid: GridSpec
     seeds: list[int]
     metrics: "xr.Dataset"
     timing: Timing
     _points: list[Point]
     _groups: list[list[int]]  # the points whose models have one shape
     _models: list[Model]  # for each group, `[points × seeds, ...]`
+    _best: list[Any]  # likewise a score and a model, or nothing without `evaluate`
 
     def __repr__(self) -> str:
         return f"<Run of {self.agent.preset} on {self.env.name}: {dict(self.metrics.sizes)}>"
@@ -121,39 +122,47 @@ class Run:
             raise InputError(
                 f"no setting has a final {scores.name}: all diverged, or no episode ended"
             )
-        place = np.unravel_index(np.nanargmax(scores), scores.shape)
-        return {name: values[i] for (name, values), i in zip(self.grid.items(), place, strict=True)}
+        return grid_points(self.grid)[np.nanargmax(scores)]
 
     def member(self, seed: int | None = None, **settings: Any) -> tuple[Agent, Task, Model]:
         """The agent, environment and final model of one seed at one point of the grid."""
-        *place, seed_index = self._place(seed, settings)
-        point = int(np.ravel_multi_index(place, [*map(len, self.grid.values())])) if place else 0
-        group = next(i for i, points in enumerate(self._groups) if point in points)
-        member = self._groups[group].index(point) * len(self.seeds) + seed_index
-        return *self._points[point], jax.tree.map(np.array, take(self._models[group], member))
+        point, index = index_of(self.grid, settings), position("seed", seed, self.seeds)
+        return *self._points[point], self._pick(self._models, point, index)
 
-    def policy(self, seed: int | None = None, **settings: Any) -> Policy:
-        """The final policy of one seed. Name a value for each setting in the grid."""
-        policy = Policy.of(*self.member(seed, **settings))
-        has_diverged = self.metrics["diverged"][(*self._place(seed, settings), -1)]
+    def policy(self, seed: int | None = None, *, at: str = "final", **settings: Any) -> Policy:
+        """The policy of one seed.
+
+        Args:
+            seed: which seed, if there are several.
+            at: `"final"`, or `"best"` for the log point with the highest `eval_return`.
+            **settings: a value for each setting in the grid. For a list, `point=` will do.
+        """
+        point, index = index_of(self.grid, settings), position("seed", seed, self.seeds)
+        if checks.known("moment", at, ("final", "best")) == "final":
+            model = self._pick(self._models, point, index)
+            has_diverged = self.metrics["diverged"].values[..., index, -1].ravel()[point]
+        elif self._best:
+            score, model = self._pick(self._best, point, index)
+            has_diverged = not np.isfinite(score)
+        else:
+            raise InputError('at="best" needs a run that was trained with evaluate=')
+        policy = Policy.of(*self._points[point], model)
         return dataclasses.replace(policy, diverged=True) if has_diverged else policy
 
-    def _place(self, seed: int | None, settings: Mapping[str, Any]) -> list[int]:
-        for name in settings:
-            checks.known("setting of the grid", name, self.grid)
-        axes, chosen = {**self.grid, "seed": self.seeds}, {**settings, "seed": seed}
-        return [_index(name, chosen.get(name), values) for name, values in axes.items()]
+    def _pick(self, by_group: list[Any], point: int, seed_index: int) -> Any:
+        group = next(i for i, points in enumerate(self._groups) if point in points)
+        member = self._groups[group].index(point) * len(self.seeds) + seed_index
+        return jax.tree.map(np.array, take(by_group[group], member))
 
 
-def grid_points(grid: Mapping[str, list[Any]]) -> list[dict[str, Any]]:
-    """Every combination of the grid's values, the last setting varying fastest."""
-    return [dict(zip(grid, values, strict=True)) for values in itertools.product(*grid.values())]
-
-
-def _index(name: str, value: Any, values: list[Any]) -> int:
-    if value is None and len(values) == 1:
-        return 0
-    if value not in values:
-        problem = f"say which {name}" if value is None else f"this run has no {name}={value}"
-        raise InputError(f"{problem}: it holds {checks.short(values, 200)}")
-    return values.index(value)
+def shared_metric(runs: Collection[Run], metric: str | None) -> str:
+    """`metric`, or the default one, as long as these runs can be compared by it."""
+    discounts = {run.score_gamma for run in runs}
+    are_alike = len(discounts) == 1 and None not in discounts
+    if metric in DISCOUNTED and not are_alike:
+        raise InputError(
+            f"these runs report {metric} with different discounts, so they cannot be compared: "
+            'use "episode_return", or give the agents the same score_gamma'
+        )
+    are_exact = are_alike and all("exact_return" in run.metrics for run in runs)
+    return metric or ("exact_return" if are_exact else "episode_return")

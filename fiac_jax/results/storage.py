@@ -42,7 +42,7 @@ def write(path: Path, saved: Saved) -> None:
     header = {
         "format": FORMAT_VERSION,
         "kind": saved.kind,
-        "checksum": _checksum(saved.settings, saved.arrays),
+        "checksum": checksum_of(saved.settings, saved.arrays),
         "settings": saved.settings,
     }
     try:
@@ -78,7 +78,7 @@ def read(path: Path, kind: str) -> Saved:
         )
     if found != kind:
         raise InputError(f"{path} holds a {found}, not a {kind}")
-    if header.get("checksum") != _checksum(settings, arrays):
+    if header.get("checksum") != checksum_of(settings, arrays):
         raise DamagedError(f"{path} is damaged: its checksum does not match")
     for migrate in _MIGRATIONS[version - 1 :]:
         settings, arrays = migrate(kind, settings, arrays)
@@ -88,7 +88,7 @@ def read(path: Path, kind: str) -> Saved:
 def flatten(prefix: str, tree: Any) -> dict[str, np.ndarray]:
     """Name each array of `tree` by its path. Orbax refuses empty arrays, so those are left out."""
     leaves = jax.tree.leaves_with_path(tree)
-    return {_name(prefix, path): np.asarray(leaf) for path, leaf in leaves if leaf.size}
+    return {name_of(prefix, path): np.asarray(leaf) for path, leaf in leaves if leaf.size}
 
 
 def unflatten(prefix: str, shapes: Any, saved: Saved, leading: tuple[int, ...] = ()) -> Any:
@@ -103,7 +103,7 @@ def unflatten(prefix: str, shapes: Any, saved: Saved, leading: tuple[int, ...] =
     unused = {name for name in saved.arrays if name.startswith(f"{prefix}.")}
 
     def fill(path: Any, leaf: Any) -> np.ndarray:
-        name, shape = _name(prefix, path), (*leading, *leaf.shape)
+        name, shape = name_of(prefix, path), (*leading, *leaf.shape)
         array = saved.arrays.get(name) if leaf.size else np.zeros(shape, leaf.dtype)
         if array is None or (array.shape, array.dtype) != (shape, leaf.dtype):
             found = "absent" if array is None else f"{array.dtype} of shape {array.shape}"
@@ -187,11 +187,11 @@ def _unreadable(folder: Path) -> str | None:
     return None
 
 
-def _name(prefix: str, path: Any) -> str:
+def name_of(prefix: str, path: Any) -> str:
     return f"{prefix}.{jax.tree_util.keystr(path, simple=True, separator='.')}" if path else prefix
 
 
-def _checksum(settings: dict[str, Any], arrays: dict[str, np.ndarray]) -> int:
+def checksum_of(settings: dict[str, Any], arrays: dict[str, np.ndarray]) -> int:
     checksum = zlib.crc32(json.dumps(settings, sort_keys=True).encode())
     for name in sorted(arrays):
         checksum = zlib.crc32(

@@ -7,7 +7,7 @@ import signal
 import tempfile
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, Self
 
@@ -75,7 +75,7 @@ class Checkpoints:
             raise
 
     @contextlib.contextmanager
-    def afterwards(self, is_last: bool) -> Iterator[None]:
+    def afterwards(self, is_last: Callable[[], bool]) -> Iterator[None]:
         """After the block, save if it is time, if the block raised, or if a signal came."""
         try:
             yield
@@ -85,7 +85,7 @@ class Checkpoints:
                 self._save()
             raise
         is_due = bool(self.trainer.log.marks) and time.monotonic() >= self._due
-        number, should_save = placement.largest_anywhere(self._signal, is_due or is_last)
+        number, should_save = placement.largest_anywhere(self._signal, is_due or is_last())
         if number or should_save:
             self._save()
         self._stop_for(number)

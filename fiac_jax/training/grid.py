@@ -15,7 +15,8 @@ from fiac_envs.task import Task
 from fiac_jax.algorithms.agent import SYNONYMS, Agent
 from fiac_jax.algorithms.presets import declared
 from fiac_jax.algorithms.state import check
-from fiac_jax.results.run import Point, grid_points
+from fiac_jax.results.points import GridSpec, axes_of, grid_points, values_in
+from fiac_jax.results.run import Point
 
 MAX_MEMBERS = 10_000_000
 
@@ -26,13 +27,14 @@ class Grid:
     Every point reports its returns with the discount `score_gamma`, that of the agent as given.
     """
 
-    def __init__(self, agent: Agent, env: Task, seeds: Any, axes: Any) -> None:
+    def __init__(self, agent: Agent, env: Task, seeds: Any, spec: Any) -> None:
         check(agent, env)
         self.agent, self.env = agent.replace(), env
-        self.seeds, self.axes = _seeds(seeds), _axes(axes)
-        self.shape = (*map(len, self.axes.values()), len(self.seeds))
+        self.seeds, self.spec = _seeds(seeds), _spec(spec)
+        self.values = values_in(self.spec)
+        self.shape = (*map(len, axes_of(self.spec).values()), len(self.seeds))
         checks.integer("seeds × grid points", np.prod(self.shape, dtype=float), high=MAX_MEMBERS)
-        self._for_env = env_settings(self.axes, [agent], env)
+        self._for_env = env_settings(self.values, [agent], env)
         self._envs: dict[tuple, Task] = {(): env}
         self.score_by(float(agent.reported_gamma))
         by_program = collections.defaultdict(list)
@@ -47,27 +49,26 @@ class Grid:
     def score_by(self, gamma: float | None) -> None:
         """Set the discount of reported returns. With None, each point has its own."""
         self.score_gamma = gamma
-        self.points = [self._point(settings) for settings in grid_points(self.axes)]
+        self.points = [self._point(settings) for settings in grid_points(self.spec)]
 
     def check_effects(self) -> None:
         """Refuse a setting whose values would all give the same result, or a misleading one."""
-        if "score_gamma" in self.axes:
+        if "score_gamma" in self.values:
             raise InputError("score_gamma cannot be in a grid: its scores could not be compared")
-        if len(self.axes.get("lam", ())) > 1 and all(a.rollout_in(e) == 1 for a, e in self.points):
+        if len(self.values.get("lam", ())) > 1 and all(
+            a.rollout_in(e) == 1 for a, e in self.points
+        ):
             raise InputError(
                 "lam has no effect with rollout=1, so a grid over it would show nothing"
             )
-        if "critic_rate_ratio" in self.axes and "critic_learning_rate" in self.axes:
+        if "critic_rate_ratio" in self.values and "critic_learning_rate" in self.values:
             raise InputError("critic_rate_ratio has no effect unless critic_learning_rate is None")
         for env in self._envs.values():
             env.check_time_limit()
         if self._for_env:
             self.points[0].env.check_code()
-        envs = np.array([point.env for point in self.points], object).reshape(self.shape[:-1])
-        for axis, name in enumerate(self.axes):
-            rows = np.moveaxis(envs, axis, -1).reshape(-1, envs.shape[axis])
-            is_swept = name in self._for_env and rows.shape[1] > 1
-            if is_swept and all(_are_equal(row[0], env) for row in rows for env in row[1:]):
+        for name in self._for_env:
+            if self._has_no_effect(name):
                 raise InputError(f"{name} has no effect on {self.env.name} with these settings")
 
     def arrange(self, by_group: list[np.ndarray]) -> np.ndarray:
@@ -75,8 +76,19 @@ class Grid:
         order = np.argsort(np.concatenate(self.groups))
         return np.concatenate(by_group).reshape(len(self.points), -1)[order].reshape(self.shape)
 
+    def _has_no_effect(self, name: str) -> bool:
+        """Whether some points differ in one setting alone, and all such have equal tasks."""
+        rows: dict[frozenset, dict[Any, Task]] = collections.defaultdict(dict)
+        for settings, point in zip(grid_points(self.spec), self.points, strict=True):
+            value = settings.pop(name, None)
+            rows[frozenset(settings.items())][value] = point.env
+        envs = [[*row.values()] for row in rows.values() if len(row) > 1 and None not in row]
+        return bool(envs) and all(_are_equal(row[0], env) for row in envs for env in row[1:])
+
     def _point(self, settings: dict[str, Any]) -> Point:
-        for_env = {own: settings.pop(name) for name, own in self._for_env.items()}
+        for_env = {
+            own: settings.pop(name) for name, own in self._for_env.items() if name in settings
+        }
         key = tuple(for_env.items())
         if key not in self._envs:
             self._envs[key] = build(self.env, **for_env).replace(version=self.env.version)
@@ -116,24 +128,29 @@ def _seeds(seeds: Any) -> list[int]:
     return _distinct("seeds", [int(checks.seed("a seed", seed)) for seed in seeds])
 
 
-def _axes(grid: Any) -> dict[str, list[Any]]:
-    if not isinstance(grid, Mapping | None):
+def _spec(grid: Any) -> GridSpec:
+    if isinstance(grid, Mapping | None):
+        return {
+            name: _distinct(f"grid[{name!r}]", _values(name, x)) for name, x in (grid or {}).items()
+        }
+    points = list(grid) if isinstance(grid, Iterable) else []
+    if not (points and all(isinstance(point, Mapping) for point in points)):
         raise InputError(
-            f"grid must be a dict from a setting to its values, not {checks.short(grid)}"
+            "grid must be a dict from a setting to its values, or a list of dicts of settings, "
+            f"not {checks.short(grid)}"
         )
-    axes = {}
-    for name, values in (grid or {}).items():
-        if name in ("seed", "step"):
-            raise InputError(
-                f"{name} is a dimension of every run: for the environment's, say env.{name}"
-            )
-        if isinstance(values, str) or not isinstance(values, Iterable):
-            raise InputError(f"grid[{name!r}] must be a list of values, not {checks.short(values)}")
-        plain = [value.item() if hasattr(value, "item") else value for value in values]
-        if not all(isinstance(value, int | float | str) for value in plain):
-            raise InputError(f"grid[{name!r}] may hold only numbers, booleans and names")
-        axes[name] = _distinct(f"grid[{name!r}]", plain)
-    return axes
+    return [{name: _values(name, [x])[0] for name, x in point.items()} for point in points]
+
+
+def _values(name: str, values: Any) -> list[Any]:
+    if name in ("seed", "step", "point"):
+        raise InputError(f"{name} is a dimension of a run: for the environment's, say env.{name}")
+    if isinstance(values, str) or not isinstance(values, Iterable):
+        raise InputError(f"grid[{name!r}] must be a list of values, not {checks.short(values)}")
+    plain = [x.item() if getattr(x, "size", 0) == 1 else x for x in values]
+    if not all(isinstance(value, int | float | str) for value in plain):
+        raise InputError(f"grid[{name!r}] may hold only numbers, booleans and names")
+    return plain
 
 
 def _distinct(name: str, values: list[Any]) -> list[Any]:

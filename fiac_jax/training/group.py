@@ -18,11 +18,14 @@ from fiac_jax.algorithms.state import RunnerState, initial_state
 from fiac_jax.algorithms.update import Info, update
 from fiac_jax.core.arrays import take
 from fiac_jax.core.tracing import in_train
+from fiac_jax.results.episodes import LONGEST_UNLIMITED, Played, Rules, play
 from fiac_jax.results.evaluation import invalid_error
-from fiac_jax.results.metrics import DESCRIPTIONS, INFO
+from fiac_jax.results.metrics import DESCRIPTIONS, EVAL, INFO
 from fiac_jax.results.run import Point
 from fiac_jax.training import placement, program
+from fiac_jax.training.evaluations import as_metrics, keys_at
 from fiac_jax.training.measures import exact_returns, measure
+from fiac_jax.training.start import Carried
 
 _MOST_LOG_POINTS_A_CALL = 32
 _REPORT_BYTES = 2**16  # for each member in one call, unless one log point needs more
@@ -33,6 +36,7 @@ class _Block:
     device: jax.Device
     members: program.Member
     totals: Any
+    carried: Carried  # from the run that it starts from, until it has started
     state: Any = None
     reports: Any = None  # of the last call
 
@@ -58,13 +62,14 @@ class Group:
         self._info = jax.tree.structure(traced.out_info[1])
         self._sums = len(jax.tree.leaves(traced.out_info[1]))
         for name in traced.out_info[1].metrics:
-            if name in (*DESCRIPTIONS, "seed", "step") or name.startswith(INFO):
+            if name in (*DESCRIPTIONS, "seed", "step") or name.startswith((INFO, EVAL + INFO)):
                 raise InputError(f"a part logs {name}, a name that the library keeps: rename it")
         report = placement.size_in_bytes(program.blank_report(agent, env, self._sums))
         self.log_points_a_call = int(np.clip(_REPORT_BYTES // report, 1, _MOST_LOG_POINTS_A_CALL))
         # Reports are gathered one at a time, and the log is copied into the run's Dataset.
         logs = report * (self.log_points_a_call + 3) + 3 * 8 * self._sums * log_points
         self.footprint = placement.footprint(self.state_shapes, traced.jaxpr, logs)
+        self.carried: Carried = {}
         self._blocks: list[_Block] = []
         self._begin: dict[jax.Device, AsyncResult] = {}
         self._advance: dict[jax.Device, AsyncResult] = {}
@@ -84,7 +89,9 @@ class Group:
         for device, indices in zip(itertools.cycle(self._threads), self._layout.members):
             point, seed = np.divmod(indices, len(self.seeds))
             members = program.Member(take(agents, point), take(varied, point), self.seeds[seed])
-            self._blocks.append(_Block(device, jax.device_put(members, device), self._zeros))
+            own = take(self.carried, indices)
+            self._blocks.append(_Block(device, jax.device_put(members, device), self._zeros, own))
+        self.carried = {}
 
     def compile(self, pool: ThreadPool, fresh: bool) -> list[AsyncResult]:
         """For each device, trace here, where JAX's settings hold, and compile in `pool`."""
@@ -100,7 +107,9 @@ class Group:
                 )
                 self._advance[device] = pool.apply_async(lowered.compile)
                 if fresh:
-                    lowered = begin.lower((self._envs[device], self._version), block.members)
+                    lowered = begin.lower(
+                        (self._envs[device], self._version), block.members, block.carried
+                    )
                     self._begin[device] = pool.apply_async(lowered.compile)
         return [*self._advance.values(), *self._begin.values()]
 
@@ -137,6 +146,19 @@ class Group:
             metrics |= {"exact_return": exact, "diverged": metrics["diverged"] | np.isinf(exact)}
         return metrics
 
+    def evaluate(self, episodes: int, pool: Executor) -> tuple[dict[str, np.ndarray], Model]:
+        """The `eval_` metrics `[members]`, and the models that earned them."""
+        agent, env = self.points[0]
+        rules = Rules(agent.network, episodes, env.time_limit or LONGEST_UNLIMITED, greedy=True)
+        models = self._gather(lambda block: self._state_of(block).model.for_acting())
+        played = self._play(rules, models, pool)
+        if (played.is_invalid & ~played.has_nan).any():
+            raise invalid_error(self._env)
+        return as_metrics(played.values), models
+
+    def models(self) -> Model:
+        return self._gather(lambda block: self._state_of(block).model)
+
     def snapshot(self) -> tuple[RunnerState, Info]:
         """Every member's state and sums, on the host, in a form that ignores the blocks."""
         state, totals = self._gather(lambda block: (self._state_of(block), block.totals))
@@ -161,6 +183,15 @@ class Group:
     def close(self) -> None:
         """Release whatever the environments hold."""
 
+    def _play(self, rules: Rules, models: Model, pool: Executor) -> Played:
+        def in_block(block: _Block) -> Played:
+            model = jax.device_put(block.state.model.for_acting(), block.device)
+            keys = keys_at(block.members.seed, np.uint32(self.updates % 2**32))
+            return play(rules, model, keys, self._envs[block.device], block.members.env_leaves)
+
+        played = dict(zip(map(id, self._blocks), pool.map(in_block, self._blocks), strict=True))
+        return self._gather(lambda block: played[id(block)])
+
     def _as_info(self, columns: np.ndarray) -> Info:
         return jax.tree.unflatten(self._info, list(np.moveaxis(columns, -1, 0)))
 
@@ -182,7 +213,8 @@ class Group:
     def _state_of(self, block: _Block) -> RunnerState:
         if block.state is None:
             shared = (self._envs[block.device], self._version)
-            block.state = self._begin[block.device].get()(shared, block.members)
+            block.state = self._begin[block.device].get()(shared, block.members, block.carried)
+            block.carried = {}
         return block.state
 
     def _take_turns(self, blocks: list[_Block], updates: list[int], solves: list[bool]) -> None:

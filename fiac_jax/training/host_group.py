@@ -14,12 +14,15 @@ from fiac_envs.checks import InputError
 from fiac_envs.host.pool import Pool
 from fiac_envs.host.replay import Recording, Replay
 from fiac_jax.algorithms.collector import Collector
+from fiac_jax.algorithms.model import Model
 from fiac_jax.algorithms.state import RunnerState
 from fiac_jax.algorithms.update import Info
 from fiac_jax.core.arrays import take
+from fiac_jax.results.episodes import Played, Rules, play_on_host
 from fiac_jax.results.metrics import INFO
 from fiac_jax.results.run import Point
 from fiac_jax.training import machine, placement
+from fiac_jax.training.evaluations import keys_at
 from fiac_jax.training.group import Group
 
 
@@ -83,6 +86,10 @@ class HostGroup(Group):
         high, low = state.step_count[0].tolist()
         super().restore(state, totals, high << 32 | low)
 
+    def _play(self, rules: Rules, models: Model, pool: Executor) -> Played:
+        keys = keys_at(np.resize(self.seeds, self.size), np.uint32(self.updates % 2**32))
+        return play_on_host(rules, models, keys, self._tasks[:: self._agent.num_envs])
+
     def _record(self) -> Recording:
         def needed(state: RunnerState) -> Any:
             return jax.device_get((state.model.for_acting(), state.key, state.running.memory))
@@ -100,10 +107,9 @@ class HostGroup(Group):
 
     def _load(self, recording: Recording) -> None:
         """Give each member its recording, in the way that it gets any value that a grid varies."""
-        leaves = jax.tree.leaves(recording)
-        first = len(jax.tree.leaves(self._blank)) - len(leaves)
+        leaves = self._blank.leaves_of(recording)
         for block, indices in zip(self._blocks, self._layout.members, strict=True):
-            own = jax.device_put(dict(enumerate(take(leaves, indices), first)), block.device)
+            own = jax.device_put(take(leaves, indices), block.device)
             block.members = block.members._replace(env_leaves=block.members.env_leaves | own)
 
     def _replaying(self, points: list[Point]) -> list[Point]:

@@ -15,10 +15,11 @@ from fiac_envs.outline import Outline
 from fiac_jax.algorithms import own_parts
 from fiac_jax.algorithms.state import init_model
 from fiac_jax.results import behaviour, descriptions, storage
+from fiac_jax.results.points import values_in
 from fiac_jax.results.run import Run, Timing
 from fiac_jax.results.storage import DamagedError, Saved
 from fiac_jax.training.grid import Grid
-from fiac_jax.training.trainer import as_run, for_group, saved_log
+from fiac_jax.training.trainer import as_run, for_group, saved_best, saved_log
 
 _OWN_PARTS = (
     "env",
@@ -46,22 +47,26 @@ def load_run(folder: str | os.PathLike[str], **own: Any) -> Run:
     job = saved.settings["job"]
     agent = descriptions.rebuild_agent(job["agent"], own)
     env = descriptions.rebuild_env(job["env"], own.get("env"))
+    spec = job.get("points") or dict(job["grid"])
     if type(env) is Outline:  # It cannot say what settings it has, but the grid has shown some.
-        swept = [name.removeprefix("env.") for name, _ in job["grid"] if name not in agent.keywords]
+        swept = [
+            name.removeprefix("env.") for name in values_in(spec) if name not in agent.keywords
+        ]
         env = env.replace(settings=tuple(swept))
-    grid = Grid(agent, env, job["seeds"], dict(job["grid"]))
+    grid = Grid(agent, env, job["seeds"], spec)
     # A stand-in for the user's loss may sort the points otherwise. Format 1 had no such loss.
     grid.groups = saved.settings.get("groups", grid.groups)
     log, models = saved_log(grid, saved), []
+    best: dict[int, Any] = {}
     absent = [name for name in descriptions.ONLY_FOR_TRAINING if name not in own]
     for index, points in enumerate(grid.groups):
         point = grid.points[points[0]]
         version = own_parts.code_version(point.agent, point.env, skip=absent)
         shapes = jax.eval_shape(functools.partial(init_model, *point), jax.random.key(0))
-        members = (len(points) * len(grid.seeds),)
+        shapes, members = shapes.replace(version=version), len(points) * len(grid.seeds)
         migrated = for_group(saved, index, point)
-        model = storage.unflatten(f"group{index}.model", shapes, migrated, members)
-        models.append(model.replace(version=version))
+        models.append(storage.unflatten(f"group{index}.model", shapes, migrated, (members,)))
+        best |= saved_best(saved, index, shapes, members)
     now = {"agent": descriptions.describe_agent(agent)}
     if type(env) is not Outline:
         now["env"] = descriptions.describe_env(env)
@@ -69,7 +74,7 @@ def load_run(folder: str | os.PathLike[str], **own: Any) -> Run:
     probes = own_parts.probes(agent, env, skip=absent) | behaviour.env_probes(env)
     if changed := changed or behaviour.changes(saved, probes):
         raise InputError(f"the run was not trained with the parts given: {'; '.join(changed)}")
-    return as_run(grid, log, Timing(**saved.settings["timing"]), models)
+    return as_run(grid, log, Timing(**saved.settings["timing"]), models, best)
 
 
 def save_path(folder: Path, steps: int) -> Path:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from fiac_envs.finite.exact import start_values
-from fiac_jax.algorithms.update import Info
+from fiac_jax.algorithms.update import Info, Moments
 from fiac_jax.results.metrics import INFO
 from fiac_jax.results.run import Point
 
@@ -24,13 +24,21 @@ def measure(total: Info, finite: np.ndarray, updates: int) -> dict[str, np.ndarr
             "episodes": total.episodes.round(),
             "critic_loss": total.critic_loss / total.live_steps,
             "entropy": total.entropy / total.live_steps,
+            "explained_variance": _explained_variance(total.moments, total.live_steps),
             "grad_norm": total.grad_norm / updates,
             "live_steps": total.live_steps.round(),
-            "diverged": ~(finite & np.isfinite(np.array(total[:-2])).all(axis=0)),
+            "diverged": ~(finite & np.isfinite(np.array(total[:-3])).all(axis=0)),
             **{name: values / updates for name, values in total.metrics.items()},
             **{f"{INFO}{name}": x / total.episodes for name, x in total.info.items()},
         }
     return {name: np.asarray(values) for name, values in metrics.items()}
+
+
+def _explained_variance(sums: Moments, count: Any) -> np.ndarray:
+    of_returns = sums.returns_squared - sums.returns**2 / count
+    of_errors = sums.errors_squared - sums.errors**2 / count
+    varies = of_returns > 1e-6 * sums.returns_squared  # Less is only float32's rounding.
+    return np.where(varies, 1 - np.maximum(of_errors, 0) / of_returns, np.nan)
 
 
 def exact_returns(points: list[Point], probs: np.ndarray, pool: Executor) -> np.ndarray:

@@ -15,12 +15,14 @@ from fiac_envs.probes import CodeVersion
 from fiac_envs.task import Task
 from fiac_jax.algorithms.agent import Agent
 from fiac_jax.algorithms.model import policy_by_state
+from fiac_jax.algorithms.optimizers import init_optimizers
 from fiac_jax.algorithms.state import RunnerState, initial_state
 from fiac_jax.algorithms.update import update
 from fiac_jax.networks.network import has_memory
 from fiac_jax.training.placement import on_cpu
+from fiac_jax.training.start import Carried, with_carried
 
-_CPU_OPTIONS = {
+CPU_OPTIONS = {
     "xla_cpu_prefer_vector_width": 512,
     "xla_cpu_copy_insertion_use_region_analysis": True,  # Fewer copies of the optimiser's state.
     "xla_disable_hlo_passes": "cpu-parallel-task-assigner",  # Each core has its own block already.
@@ -61,16 +63,20 @@ def steps_between_solves(agent: Agent, env: Task) -> int | None:
     return 1 if env.num_states <= _ALWAYS_SOLVED else env.num_states // 4
 
 
-def begin(shared: tuple[Task, CodeVersion], member: Member) -> RunnerState:
+def begin(shared: tuple[Task, CodeVersion], member: Member, carried: Carried) -> RunnerState:
     key = jax.random.key(member.seed, impl="threefry2x32")
-    return initial_state(member.agent, _own_env(shared[0], member), key, shared[1])
+    state = initial_state(member.agent, shared[0].with_leaves(member.env_leaves), key, shared[1])
+    if not carried:
+        return state
+    model = with_carried(state.model, carried)
+    return state.replace(model=model, opt_state=init_optimizers(member.agent, model.params))
 
 
 def advance(
     plan: Plan, member: Member, totals: Array, state: RunnerState
 ) -> tuple[RunnerState, Report]:
     """The one training loop, for one member. The first report's sums go on from `totals`."""
-    agent, env = member.agent, _own_env(plan.env, member)
+    agent, env = member.agent, plan.env.with_leaves(member.env_leaves)
 
     def one_update(_: Array, carry: tuple[RunnerState, Any]) -> tuple[RunnerState, Any]:
         state, (total, lost) = carry
@@ -111,9 +117,7 @@ def over_block(function: Callable[..., Any], donate: tuple[int, ...] = ()) -> An
     def block(shared: Any, *per_member: Any) -> Any:
         return jax.vmap(functools.partial(function, shared))(*per_member)
 
-    return jax.jit(
-        block, donate_argnums=donate, compiler_options=_CPU_OPTIONS if on_cpu() else None
-    )
+    return jax.jit(block, donate_argnums=donate, compiler_options=CPU_OPTIONS if on_cpu() else None)
 
 
 def _probs(agent: Agent, env: Any, state: RunnerState, is_wanted: Array) -> Array | None:
@@ -124,9 +128,3 @@ def _probs(agent: Agent, env: Any, state: RunnerState, is_wanted: Array) -> Arra
     if gap is None:
         return None
     return probs() if gap == 1 else jax.lax.cond(is_wanted, probs, lambda: jnp.zeros_like(probs()))
-
-
-def _own_env(env: Task, member: Member) -> Task:
-    leaves, structure = jax.tree.flatten(env)
-    own = [member.env_leaves.get(i, leaf) for i, leaf in enumerate(leaves)]
-    return jax.tree.unflatten(structure, own)

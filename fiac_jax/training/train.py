@@ -3,15 +3,16 @@
 import contextlib
 import os
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from fiac_envs import checks
 from fiac_envs.checks import InputError
 from fiac_envs.env import Env
 from fiac_envs.make import as_it_stands
 from fiac_jax.algorithms.agent import Agent
+from fiac_jax.results.policy import Policy
 from fiac_jax.results.run import Run
 from fiac_jax.training import placement
 from fiac_jax.training.checkpoints import Checkpoints
@@ -19,9 +20,6 @@ from fiac_jax.training.grid import Grid
 from fiac_jax.training.interrupts import interruptible
 from fiac_jax.training.progress import progress_bar
 from fiac_jax.training.trainer import Trainer, labelled
-
-if TYPE_CHECKING:
-    import xarray as xr
 
 # On a CPU, control returns to Python about this often, for the progress bar and for signals.
 _CALL_SECONDS = 1.0
@@ -35,11 +33,13 @@ def train(
     steps: int,
     seeds: int | Sequence[int] = 1,
     *,
-    grid: Mapping[str, Sequence[Any]] | None = None,
+    grid: Mapping[str, Sequence[Any]] | Iterable[Mapping[str, Any]] | None = None,
+    evaluate: int | None = None,
+    start: Run | Policy | None = None,
     checkpoint: str | os.PathLike[str] | None = None,
     log_points: int = 100,
     progress: bool = True,
-    callback: "Callable[[xr.Dataset], Any] | None" = None,
+    callback: Callable[..., Any] | None = None,
 ) -> Run:
     """Train `agent` in `env`, for every seed at every point of `grid`.
 
@@ -50,11 +50,17 @@ def train(
             one update.
         seeds: a count, meaning `0 .. seeds - 1`, or a list.
         grid: values to try for settings of the agent, its parts or the environment, in all
-            combinations.
+            combinations. Or a list of points, each a dict of settings, over a dimension `point`.
+        evaluate: how many fresh episodes each member plays greedily at each log point, for
+            `eval_return` and `run.policy(at="best")`. It never changes what is learned.
+        start: a `Run` whose actors, critics and normalisers each seed starts from, or a `Policy`
+            whose actor all seeds start from.
         checkpoint: a folder to save in. The same call resumes, and a larger `steps` extends.
         log_points: how many times to record metrics, at most once an update.
         progress: show a progress bar on standard error.
         callback: called at each log point with its metrics, a Dataset over `(*grid, seed)`.
+            If it has a parameter named `run`, that gets the `Run` so far. To stop training, it
+            raises `StopIteration`.
 
     Returns:
         A `Run`, whose `metrics` are over `(*grid, seed, step)`.
@@ -70,15 +76,18 @@ def train(
             f"callback must be a function of one Dataset, not {checks.short(callback)}"
         )
     show = checks.flag("progress", progress) and placement.is_first_process()
-    trainer = Trainer(Grid(agent, as_it_stands(env), seeds, grid), steps, log_points)
+    trainer = Trainer(
+        Grid(agent, as_it_stands(env), seeds, grid), steps, log_points, evaluate, start
+    )
     with contextlib.ExitStack() as stack:
         stack.callback(trainer.close)
         saves = (
             None if checkpoint is None else stack.enter_context(Checkpoints(checkpoint, trainer))
         )
         report = stack.enter_context(progress_bar(trainer.label, trainer.budget.steps, show))
-        _advance(trainer, saves.start() if saves else trainer.start(None), saves, report, callback)
-        report(trainer.budget.steps)
+        marks = saves.start() if saves else trainer.start(None)
+        _advance(trainer, marks, saves, report, callback)
+        report(trainer.done if marks else trainer.budget.steps)
     return trainer.finish()
 
 
@@ -95,10 +104,23 @@ def _advance(
     in_short_calls = placement.on_cpu() or trainer.is_on_host
     stride = max(batches) if in_short_calls else longest
     # Every process must make the same calls, even if only one has a callback.
-    (has_callback,) = placement.largest_anywhere(callback is not None)
+    wants_run = _takes_run(callback)
+    has_callback, needs_run = placement.largest_anywhere(callback is not None, wants_run)
     most_marks = min(group.log_points_a_call for group in trainer.groups)
-    most_marks = most_marks if placement.on_cpu() and not has_callback else 1
+    most_marks = most_marks if placement.on_cpu() and not (has_callback or trainer.episodes) else 1
     clock = time.perf_counter()
+
+    def asks_to_stop() -> bool:
+        run, stop = {"run": trainer.so_far()} if needs_run else {}, False
+        with placement.together():
+            try:
+                if callback:
+                    metrics = labelled(trainer.grid, trainer.log, -1).isel(step=0)
+                    callback(metrics, **run if wants_run else {})
+            except StopIteration:
+                stop = True
+        return bool(placement.largest_anywhere(stop)[0])
+
     with contextlib.ExitStack() as stack:
         pool = ThreadPoolExecutor(len(placement.threads()))
         stack.callback(pool.shutdown, cancel_futures=True)
@@ -120,8 +142,14 @@ def _advance(
                     max(int(steps * _CALL_SECONDS / seconds), *batches), 16 * stride, longest
                 )
             report(trainer.done)
-            with saves.afterwards(is_last=not marks) if saves else contextlib.nullcontext():
-                if reached and has_callback:
-                    with placement.together():
-                        if callback:
-                            callback(labelled(trainer.grid, trainer.log, -1).isel(step=0))
+            with saves.afterwards(lambda: not marks) if saves else contextlib.nullcontext():  # noqa: B023
+                if reached and has_callback and asks_to_stop():
+                    marks = []
+
+
+def _takes_run(callback: Any) -> bool:
+    with contextlib.suppress(
+        TypeError, ValueError
+    ):  # None has no signature, nor have some built-ins.
+        return "run" in checks.keywords_of(callback)
+    return False

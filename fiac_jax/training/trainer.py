@@ -23,10 +23,12 @@ from fiac_jax.results.metrics import Log
 from fiac_jax.results.run import Point, Run, Timing
 from fiac_jax.results.storage import Saved
 from fiac_jax.training import placement
+from fiac_jax.training.evaluations import Best, best_shapes
 from fiac_jax.training.grid import Grid
 from fiac_jax.training.group import Group
 from fiac_jax.training.host_group import HostGroup
 from fiac_jax.training.log_points import Budget
+from fiac_jax.training.start import carried
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -35,16 +37,28 @@ if TYPE_CHECKING:
 class Trainer:
     """Building one checks the whole request. Nothing is compiled until `start`."""
 
-    def __init__(self, grid: Grid, steps: Any, log_points: Any) -> None:
+    def __init__(
+        self, grid: Grid, steps: Any, log_points: Any, evaluate: Any = None, start: Any = None
+    ) -> None:
         started = time.perf_counter()
         grid.check_effects()
         self.grid, self.log_points = grid, checks.integer("log_points", log_points)
         self.budget = Budget.of(steps, self.log_points, max(grid.batches))
+        self.episodes = (
+            None if evaluate is None else checks.integer("evaluate", evaluate, low=0) or None
+        )
+        self.best: dict[int, Best] = {}  # by group, once there has been an evaluation
         self.done = 0  # the part of the budget that is spent
         self.log = Log()
         self.is_on_host = isinstance(grid.env, HostTask)
         kind = HostGroup if self.is_on_host else Group
         self.groups = [kind(x, grid.seeds, self.budget.intervals) for x in self._points_by_group()]
+        self._start = None
+        if start is not None:
+            for group in self.groups:
+                group.carried = carried(start, group.points, grid.seeds, group.state_shapes.model)
+            arrays = storage.flatten("start", [group.carried for group in self.groups])
+            self._start = f"weights with checksum {storage.checksum_of({}, arrays)}"
         with placement.together():
             placement.check_fits([g.footprint for g in self.groups], [g.size for g in self.groups])
         self.timing = Timing(compile_s=time.perf_counter() - started, train_s=0.0)  # Tracing.
@@ -63,6 +77,7 @@ class Trainer:
             group.lay_out(points, len(self.groups))
             if saved:
                 group.restore(*_snapshot(saved, index, group), self.done)
+                self.best |= saved_best(saved, index, group.state_shapes.model, group.size)
         if marks := self.budget.marks_after(self._last_mark, max(self.grid.batches)):
             self._compile()
         return marks
@@ -83,11 +98,17 @@ class Trainer:
                 group.metrics(row, mark // group.batch - since // group.batch, solved[row], pool)
                 for group, solved in zip(self.groups, solves, strict=True)
             ]
+            if self.episodes:
+                by_group = [
+                    x | self._evaluate(i, x["diverged"], pool) for i, x in enumerate(by_group)
+                ]
             self.log.append(mark, self._joined(by_group))
 
     def saved(self) -> Saved:
         settings, arrays = behaviour.record(self._probes)
         arrays |= {f"metrics.{name}": np.stack(rows) for name, rows in self.log.rows.items()}
+        for index, best in self.best.items():
+            arrays |= storage.flatten(f"best{index}", best)
         for index, group in enumerate(self.groups):
             state, totals = group.snapshot()
             arrays |= storage.flatten(f"group{index}", state) | storage.flatten(
@@ -106,11 +127,25 @@ class Trainer:
         return Saved("run", settings, arrays)
 
     def finish(self) -> Run:
-        return as_run(self.grid, self.log, self.timing, [group.finish() for group in self.groups])
+        return as_run(
+            self.grid, self.log, self.timing, [x.finish() for x in self.groups], self.best
+        )
+
+    def so_far(self) -> Run:
+        return as_run(
+            self.grid, self.log, self.timing, [x.models() for x in self.groups], self.best
+        )
 
     def close(self) -> None:
         for group in self.groups:
             group.close()
+
+    def _evaluate(self, index: int, diverged: np.ndarray, pool: Executor) -> dict[str, np.ndarray]:
+        metrics, models = self.groups[index].evaluate(int(self.episodes or 0), pool)
+        score = np.where(diverged, np.nan, metrics["eval_return"])
+        earlier = self.best.get(index) or Best(np.full(len(score), -np.inf, np.float32), models)
+        self.best[index] = earlier.updated(score, models)
+        return metrics
 
     def _solves(self, marks: list[int]) -> list[list[bool]]:
         intervals = list(itertools.pairwise([self._last_mark, *marks]))
@@ -130,11 +165,16 @@ class Trainer:
 
     @functools.cached_property
     def _description(self) -> dict[str, Any]:
+        spec = self.grid.spec
         return {
             "agent": describe_agent(self.grid.agent),
             "env": describe_env(self.grid.env),
             "seeds": self.grid.seeds,
-            "grid": [[name, values] for name, values in self.grid.axes.items()],
+            # Pairs keep their order in JSON.
+            "grid": [[*pair] for pair in spec.items()] if isinstance(spec, dict) else [],
+            "points": spec if isinstance(spec, list) else None,
+            "evaluate": self.episodes,
+            "start": self._start,
             "log_points": self.log_points,
         }
 
@@ -194,13 +234,22 @@ def saved_log(grid: Grid, saved: Saved) -> Log:
     return log
 
 
+def saved_best(saved: Saved, index: int, shapes: Model, members: int) -> dict[int, Best]:
+    """A group's best policies by its index, if the save has them."""
+    if f"best{index}.score" not in saved.arrays:
+        return {}
+    return {index: storage.unflatten(f"best{index}", best_shapes(shapes), saved, (members,))}
+
+
 def labelled(grid: Grid, log: Log, start: int = 0) -> "xr.Dataset":
-    return log.dataset({**grid.axes, "seed": grid.seeds}, grid.batches, grid.score_gamma, start)
+    return log.dataset(grid.spec, grid.seeds, grid.batches, grid.score_gamma, start)
 
 
-def as_run(grid: Grid, log: Log, timing: Timing, models: list[Model]) -> Run:
-    given = (grid.agent, grid.env, grid.axes, grid.seeds)
-    return Run(*given, labelled(grid, log), timing, grid.points, grid.groups, models)
+def as_run(grid: Grid, log: Log, timing: Timing, models: list[Model], best: dict[int, Best]) -> Run:
+    given = (grid.agent, grid.env, grid.spec, grid.seeds)
+    return Run(
+        *given, labelled(grid, log), timing, grid.points, grid.groups, models, [*best.values()]
+    )
 
 
 def for_group(saved: Saved, index: int, point: Point) -> Saved:
@@ -215,11 +264,18 @@ def for_group(saved: Saved, index: int, point: Point) -> Saved:
 
 def _snapshot(saved: Saved, index: int, group: Group) -> tuple[Any, Any]:
     arrays, totals = for_group(saved, index, group.points[0]).arrays, group.total_shapes()
-    # `info` may have gained or lost a number. A new one is unknown for episodes already counted.
-    info = f"totals{index}.info."
-    unknown = np.where(arrays[f"totals{index}.episodes"] > 0, np.nan, 0).astype(np.float32)
-    sums = {info + name: arrays.get(info + name, unknown) for name in totals.info}
-    others = {name: x for name, x in arrays.items() if not name.startswith(info)}
+    # `info` may have gained or lost a number, and a release may log more than the last one did.
+    # Such a sum is unknown for the steps and the episodes that are already counted.
+    prefix = f"totals{index}."
+
+    def unknown(name: str) -> np.ndarray:
+        counted = arrays[
+            prefix + ("episodes" if name.startswith(f"{prefix}info.") else "live_steps")
+        ]
+        return np.where(counted > 0, np.nan, 0).astype(np.float32)
+
+    sums = {name: arrays.get(name, unknown(name)) for name in storage.flatten(prefix[:-1], totals)}
+    others = {name: x for name, x in arrays.items() if not name.startswith(prefix)}
     saved = saved._replace(arrays=others | sums)
     return (
         storage.unflatten(f"group{index}", group.state_shapes, saved, (group.size,)),

@@ -78,6 +78,10 @@ class Adapter(Task):
         with self.version.active():
             return _as_arrays(getattr(self.source.value, method)(*_with_keys(arguments)))
 
+    def for_source(self, state: State) -> State:
+        """`state` as the source's own methods take it."""
+        return _with_keys(state)
+
     def observation(self, obs: Any) -> Value:
         return self.observation_space.one(obs, f"the observation of {self.name}")
 

@@ -14,7 +14,7 @@ from gymnax.environments import spaces
 from gymnax.environments.environment import Environment
 from jax import Array
 
-from fiac_envs import checks
+from fiac_envs import checks, pictures
 from fiac_envs.adapters import gymnax_checks
 from fiac_envs.adapters.foreign import (
     Adapter,
@@ -102,6 +102,20 @@ class GymnaxTask(Adapter):
         successor = GymnaxState(self.observation(obs), inner)
         info = {name: x for name, x in (info or {}).items() if name not in _BOOKKEEPING}
         return Transition(successor, reward, terminated, truncated, restart, info)
+
+    def render(self, state: GymnaxState) -> Any:
+        """gymnax has three ways to draw. With none, an observation that is an image will do."""
+        from gymnax.visualize import vis_gym
+
+        env, inner = self.source.value, self.for_source(state.inner)
+        if hasattr(env, "render"):
+            drawn = env.render(inner, self.params)
+            return pictures.of_figure(drawn[0]) if isinstance(drawn, tuple) else drawn
+        if self.name in vis_gym.SUPPORTED_GYM_ENVS:
+            return vis_gym.render_gym_frame(self.name, inner, self.params)
+        if self.name.startswith("FrozenLake"):
+            return pictures.grid(np.array([*"SFHG"])[np.asarray(env.desc)].tolist(), inner.position)
+        return pictures.channels(state.obs) if len(self.observation_space.shape) in (2, 3) else None
 
     def unlimited(self) -> Self:
         if self.time_limit is None:

@@ -59,6 +59,9 @@ class OwnTask(Adapter):
         mask = self.call("action_mask", state)
         return None if mask is None else as_mask(self.action_space, mask).reshape(-1)
 
+    def render(self, state: State) -> Any:
+        return self.source.value.render(self.for_source(state))
+
     def transition(self, draws: Any, state: State, action: Array, time: Array | int) -> Transition:
         key, restart = draws
         state, reward, terminated, info = self.call("step", key, state, action)

@@ -139,10 +139,11 @@ def uniform_policy(mdp: FiniteMDP) -> np.ndarray:
     return mdp.allowed / mdp.allowed.sum(axis=-1, keepdims=True)
 
 
+def uniform_return(mdp: FiniteMDP, gamma: float) -> float:
+    return float(start_values(mdp, uniform_policy(mdp)[None], gamma)[0])
+
+
 def share_of_optimum(mdp: FiniteMDP, discounted_return: Any, gamma: float) -> Any:
     """`(J − J_uniform) / (J* − J_uniform)`: 0 for the uniform policy, 1 for an optimal one."""
-    (uniform,), optimal = (
-        start_values(mdp, uniform_policy(mdp)[None], gamma),
-        optimal_return(mdp, gamma),
-    )
+    uniform, optimal = uniform_return(mdp, gamma), optimal_return(mdp, gamma)
     return (discounted_return - uniform) / (optimal - uniform if optimal > uniform else np.nan)

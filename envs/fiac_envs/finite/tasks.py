@@ -1,12 +1,13 @@
 """The built-in finite tasks."""
 
+import functools
 import inspect
 import itertools
 from typing import Any
 
 import numpy as np
 
-from fiac_envs import checks
+from fiac_envs import checks, pictures
 from fiac_envs.checks import InputError
 from fiac_envs.finite.mdp import FiniteMDP
 
@@ -31,7 +32,8 @@ def hazard_grid() -> FiniteMDP:
         transitions[cell, action, row * GRID_SIDE + column] = 1
     rewards = np.full(transitions.shape, -1.0)
     rewards[..., HAZARD], rewards[..., GOAL] = -10, 10
-    return FiniteMDP(transitions, rewards, terminal=[HAZARD, GOAL], time_limit=MOVE_LIMIT)
+    mdp = FiniteMDP(transitions, rewards, terminal=[HAZARD, GOAL], time_limit=MOVE_LIMIT)
+    return mdp.replace(picture=functools.partial(pictures.grid, ("SFF", "FFH", "FFG")))
 
 
 def umbrella(length: int = 50) -> FiniteMDP:
@@ -85,7 +87,22 @@ def toy_text(name: str, **params: Any) -> FiniteMDP:
         action_mask=[task.action_mask(state) for state in task.P] if is_masked else None,
     )
     own = [*inspect.signature(type(task)).parameters, "max_episode_steps"]
-    return mdp.replace(settings=(*own, *["action_mask"] * name.startswith("Taxi")))
+    settings = (*own, *["action_mask"] * name.startswith("Taxi"))
+    return mdp.replace(settings=settings, picture=functools.partial(_toy_picture, name, task))
+
+
+def _toy_picture(name: str, task: Any, state: int) -> np.ndarray:
+    if name.startswith("FrozenLake"):
+        return pictures.grid(task.desc.astype(str), state)
+    if name.startswith("CliffWalking"):
+        return pictures.grid([*["F" * 12] * 3, "S" + "H" * 10 + "G"], state)
+    row, column, passenger, goal = task.decode(state)
+    cells, is_aboard = np.full((5, 5), "F"), passenger == len(task.locs)
+    cells[task.locs[goal]] = "G"
+    if not is_aboard:
+        cells[task.locs[passenger]] = "P"
+    walls = np.argwhere(task.desc[1:-1, 2:-1:2] == b"|")
+    return pictures.grid(cells.tolist(), 5 * row + column, walls, dot="P" * is_aboard)
 
 
 _OWN_TASKS: dict[str, Any] = {"HazardGrid": hazard_grid, "Umbrella": umbrella}

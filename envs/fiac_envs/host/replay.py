@@ -48,6 +48,11 @@ class Replay(Task):
         steps = Recorded(action, np.float32(ends), ends, ends, onward.obs, onward)
         return replay.replace(recording=Recording(replay._blank(num_envs), ends[0], steps))
 
+    def leaves_of(self, recording: Recording) -> dict[int, Any]:
+        """What `with_leaves` needs to put `recording` in place of this one's."""
+        leaves = jax.tree.leaves(recording)
+        return dict(enumerate(leaves, len(jax.tree.leaves(self)) - len(leaves)))
+
     def reset(self, key: Array) -> Seen:
         """A placeholder: the recording says where a rollout starts."""
         return jax.tree.map(jax.numpy.asarray, self._blank())

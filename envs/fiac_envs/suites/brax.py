@@ -46,6 +46,9 @@ class Suite(Bridge):
     def observe(self, state: State) -> Value:
         return state.obs
 
+    def render(self, state: State) -> Any:
+        return self.env.unwrapped.render([state.pipeline_state])[0]
+
     def step(self, key: Array, state: State, action: Array) -> tuple[State, Any, Any, Any]:
         state = self.env.step(state, action)
         return state, state.reward, state.done != 0, state.metrics

@@ -1,7 +1,11 @@
 """Craftax."""
 
+import functools
+import importlib
 from typing import Any, Self
 
+import jax
+import numpy as np
 from craftax.craftax_env import make_craftax_env_from_name
 from jax import Array
 
@@ -41,6 +45,15 @@ class Suite(Bridge):
 
     def observe(self, state: State) -> Value:
         return state[0]
+
+    def render(self, state: State) -> Any:
+        return np.uint8(self._renderer(state[1]))
+
+    @functools.cached_property
+    def _renderer(self) -> Any:
+        kind = "craftax_classic" if "Classic" in type(self.env).__name__ else "craftax"
+        renderer = importlib.import_module(f"craftax.{kind}.renderer")
+        return jax.jit(renderer.make_craftax_pixel_renderer(16))
 
     def step(self, key: Array, state: State, action: Array) -> tuple[State, Any, Any, Any]:
         # Craftax reports achievements only when it is done, so it must know the real limit.

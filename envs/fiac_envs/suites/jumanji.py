@@ -1,6 +1,8 @@
 """Jumanji."""
 
+import copy
 import math
+import warnings
 from typing import Any, Self
 
 import jax.numpy as jnp
@@ -8,8 +10,9 @@ import jumanji
 import numpy as np
 from jax import Array
 from jumanji import registration, specs
+from jumanji.viewer import MatplotlibViewer
 
-from fiac_envs import checks
+from fiac_envs import checks, pictures
 from fiac_envs.checks import InputError
 from fiac_envs.env import State
 from fiac_envs.spaces import Box, Discrete, MultiDiscrete, Space, Value
@@ -62,6 +65,15 @@ class Suite(Bridge):
             return None
         mask = state[0]["action_mask"].reshape(*self.action_space.shape, -1)
         return (mask | ~mask.any(axis=-1, keepdims=True)).ravel()  # An agent may be stuck or done.
+
+    def render(self, state: State) -> Any:
+        env = copy.copy(self.env.unwrapped)
+        for name, viewer in vars(env).items():
+            if isinstance(viewer, MatplotlibViewer):  # By default it would open a window.
+                vars(env)[name] = copy.copy(viewer)
+                vars(env)[name]._display = pictures.of_figure
+        with warnings.catch_warnings(action="ignore", category=UserWarning):  # of no window
+            return env.render(state[1])
 
     def step(self, key: Array, state: State, action: Array) -> tuple[State, Any, Any, Any]:
         if self._combined:

@@ -2,6 +2,7 @@
 
 from typing import Any, Self
 
+import jax
 import jax.numpy as jnp
 import navix
 from jax import Array
@@ -11,6 +12,7 @@ from fiac_envs.env import State
 from fiac_envs.spaces import Discrete, Value
 from fiac_envs.suites.bridge import NO_LIMIT, Bridge
 
+_rgb = jax.jit(navix.observations.rgb)
 _FUNCTIONS = {
     "observation_fn": navix.observations,
     "reward_fn": navix.rewards,
@@ -48,6 +50,9 @@ class Suite(Bridge):
 
     def observe(self, state: State) -> Value:
         return state.observation
+
+    def render(self, state: State) -> Any:
+        return _rgb(state.state)
 
     def step(self, key: Array, state: State, action: Array) -> tuple[State, Any, Any, Any]:
         # With a constant here, the compiler drops the reset that navix's step holds.

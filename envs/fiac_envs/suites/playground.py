@@ -6,6 +6,7 @@ from typing import Any, Self
 from brax.envs.wrappers.training import EpisodeWrapper
 from mujoco_playground import dm_control_suite, registry
 
+from fiac_envs.env import State
 from fiac_envs.suites import brax
 
 
@@ -17,6 +18,9 @@ class Suite(brax.Suite):
             config = env.unwrapped._config
             env = EpisodeWrapper(env, config.episode_length, config.action_repeat)
         super().__init__(env)
+
+    def render(self, state: State) -> Any:
+        return self.env.unwrapped.render([state])[0]
 
     @staticmethod
     def names() -> list[str]:

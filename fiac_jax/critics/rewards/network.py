@@ -52,7 +52,8 @@ class Network(struct.PyTreeNode):
 
     def _stepped(self, x: Array, target: Array, live: Array) -> Self:
         def loss(params: Params) -> Array:
-            return jnp.mean(jnp.where(live, _Layers().apply(params, x) - target, 0) ** 2)
+            output: Any = _Layers().apply(params, x)
+            return jnp.mean(jnp.where(live, output - target, 0) ** 2)
 
         direction, adam = optax.scale_by_adam().update(jax.grad(loss)(self.params), self.adam)
         steps = jnp.float32(self.adam.count)

@@ -37,7 +37,8 @@ class Table(struct.PyTreeNode):
         rows, zero = kinds + size, jnp.int32(0)
         words, zeros = jnp.zeros((rows, 3), jnp.uint32), jnp.zeros((rows, 3), jnp.float32)
         kind = jnp.arange(rows, dtype=jnp.int32) % kinds
-        return cls(words[:, 0], words, kind, *[zeros[:, 0]] * 4, zeros, zero, zero, kinds)
+        each = zeros[:, 0]
+        return cls(words[:, 0], words, kind, each, each, each, each, zeros, zero, zero, kinds)
 
     def predict(self, cells: Cells) -> tuple[Array, Array, Array]:
         """For each step: r̄, the part of it that its kind explains, and the visits behind it."""
