@@ -9,81 +9,173 @@ from matplotlib.ticker import EngFormatter
 
 from fiac_envs import checks
 from fiac_envs.checks import InputError
+from fiac_envs.finite.exact import optimal_return
+from fiac_envs.finite.mdp import FiniteMDP
 from fiac_jax.results.metrics import DISCOUNTED
-from fiac_jax.results.run import Run, grid_points
+from fiac_jax.results.points import Settings, grid_points, places, values_in
+from fiac_jax.results.run import Run, shared_metric
 from fiac_jax.results.statistics import iqm
-from fiac_jax.results.style import Figure, line_styles, plain, tidy
+from fiac_jax.results.style import band, canvas, legend, line_styles, plain, tidy
 
-MAX_CURVES = 28
+MAX_POINTS = 28
+_MOST_BANDS = 6  # More would hide each other.
 
 
 def plot_curves(
-    runs: Mapping[str, Run] | Run, metric: str | None = None, x: str = "step"
-) -> Figure:
-    """Plot the IQM over seeds, with its 90% interval, for each run and each point of its grid.
+    runs: Mapping[str, Run] | Run, metric: str | None = None, x: str = "step", *, ax: Any = None
+) -> Any:
+    """Plot the IQM over seeds with its 90% interval, in a panel for each point of a grid.
 
     Args:
-        runs: runs by their labels, or one run.
+        runs: runs by their labels, or one run. One with no grid appears in every panel.
         metric: by default `exact_return` if every run has it with one discount, and otherwise
             `episode_return`. Returns with different discounts are refused.
         x: `"step"`, or `"live_steps"` to leave out the masked steps of episodic agents.
+        ax: matplotlib axes to draw every curve in, in place of a new figure.
+
+    Returns:
+        The figure. A discounted return on a finite MDP has the optimum as a dotted line.
     """
     runs, metric = _labelled(runs, metric)
     checks.known("x axis", x, ("step", "live_steps"))
-    curves = [(label, run, point) for label, run in runs.items() for point in grid_points(run.grid)]
-    if len(curves) > MAX_CURVES:
+    curves = [
+        (label, run, place, describe(point))
+        for label, run in runs.items()
+        for place, point in zip(places(run.grid), grid_points(run.grid), strict=True)
+    ]
+    titles = [*dict.fromkeys(title for _, run, _, title in curves if run.grid)] or [""]
+    if len(titles) > MAX_POINTS:
         raise InputError(
-            f"{len(curves)} curves are over the limit of {MAX_CURVES}: try plot_sensitivity"
+            f"{len(titles)} points are over the limit of {MAX_POINTS}: try plot_sensitivity"
         )
-    figure = Figure(height=4 + 0.2 * len(curves))
-    axes: Any = figure.subplots()
-    for (label, run, point), style in zip(curves, line_styles(), strict=False):
-        curve = iqm(run.metric(metric).sel(point))
-        steps = curve["step"] if x == "step" else run.metrics[x].sel(point).mean("seed")
-        label = ", ".join([str(label), *(f"{name}={value}" for name, value in point.items())])
-        if diverged := int(curve["diverged"][-1]):
-            label += f" ({diverged} of {len(run.seeds)} seeds diverged)"
-        shown = (curve["n"] > 0).to_numpy()
-        _band(
-            axes, steps[shown], curve.isel(step=shown), label, style, "o" * (int(shown.sum()) < 3)
-        )
-    axes.xaxis.set_major_formatter(EngFormatter(sep=""))
-    tidy(axes, "Steps per seed" if x == "step" else "Live steps per seed", _name(runs, metric))
-    tasks = dict.fromkeys(task_label(run) for run in runs.values())
-    axes.set_title(
-        plain(f"{'; '.join(tasks)}\nIQM over seeds, with 90% intervals"), fontsize="medium"
+    grid = next(iter(runs.values())).grid
+    is_table = isinstance(grid, dict) and len(grid) > 1 and len(titles) == len(grid_points(grid))
+    figure, panels = canvas(
+        ax, len(titles), len([*values_in(grid).values()][-1]) if is_table else None
     )
-    _legend(figure, axes)
+    styles = dict(zip(runs, line_styles(), strict=False))
+    for axes, title in zip(panels, [None] if ax else titles, strict=True):
+        shown = [curve for curve in curves if ax or curve[3] == title or not curve[1].grid]
+        for (label, run, place, point), style in zip(shown, line_styles(), strict=False):
+            name = ", ".join(filter(None, [str(label), point * bool(ax)]))
+            has_band = len(shown) <= _MOST_BANDS and not (ax and len(titles) > 3)
+            _curve(axes, run, metric, x, place, name, style if ax else styles[label], has_band)
+        _optimum(axes, [(run, place) for _, run, place, _ in shown], metric)
+        axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+        tidy(axes, "Steps per seed" if x == "step" else "Live steps per seed", _name(runs, metric))
+    tasks = "; ".join(dict.fromkeys(task_label(run) for run in runs.values()))
+    heading = plain(f"{tasks}\nIQM over {_seeds(runs)}, with 90% intervals")
+    if len(panels) > 1:
+        figure.suptitle(heading, fontsize="medium")
+        for axes, title in zip(panels, titles, strict=True):
+            axes.set_title(plain(title.replace(", ", "\n")), fontsize="small")
+            axes.label_outer()
+    else:
+        panels[0].set_title(
+            heading + plain(f"\n{titles[0]}") * bool(titles[0] and not ax), fontsize="medium"
+        )
+    legend(ax or figure, panels)
     return figure
 
 
-def plot_sensitivity(runs: Mapping[str, Run] | Run, metric: str | None = None) -> Figure:
-    """Plot the final IQM against each setting of the grid, with the others at their best for it."""
+def plot_sensitivity(
+    runs: Mapping[str, Run] | Run, metric: str | None = None, *, ax: Any = None
+) -> Any:
+    """Plot the final IQM against each setting of the grid, with the others at their best for it.
+
+    Args:
+        runs: runs with the same grid by their labels, or one run. A list is drawn as dots.
+        metric: as in `plot_curves`.
+        ax: matplotlib axes to draw in, one for each setting, in place of a new figure.
+    """
     runs, metric = _labelled(runs, metric)
-    grid: Any = next(iter(runs.values())).grid
-    if not grid or any(run.grid != grid for run in runs.values()):
+    grid = next(iter(runs.values())).grid
+    if not values_in(grid) or any(run.grid != grid for run in runs.values()):
         raise InputError("plot_sensitivity needs runs trained with the same grid")
-    figure = Figure(width=1.5 + 3.6 * len(grid))
-    panels = figure.subplots(1, len(grid), sharey=True, squeeze=False)[0]
+    names = list(values_in(grid))
+    if ax is not None and np.size(ax) != len(names):
+        raise InputError(f"ax must hold one axes for each of {names}")
+    figure, panels = canvas(ax, len(names), min(len(names), 4), sharex=False)
     for (label, run), style in zip(runs.items(), line_styles(), strict=False):
         scores, ranks = iqm(run.final(metric)), run.ranking(metric).fillna(-np.inf)
-        for axes, name in zip(panels, grid, strict=True):
-            others = [other for other in grid if other != name]
-            curve = (scores.isel(ranks.argmax(others)) if others else scores).sortby(name)
-            _band(axes, np.arange(curve.sizes[name]), curve, label, style, "o")
-            axes.set_xticks(range(curve.sizes[name]), map(plain, curve[name].to_numpy()))
+        for axes, name in zip(panels, names, strict=True):
+            if isinstance(grid, list):
+                _dots(axes, scores.dropna("point", subset=[name]), name, label, style)
+            else:
+                others = [other for other in grid if other != name]
+                curve = (scores.isel(ranks.argmax(others)) if others else scores).sortby(name)
+                band(
+                    axes,
+                    np.arange(curve.sizes[name]),
+                    _bounds(curve),
+                    label,
+                    style | {"marker": "o"},
+                )
+                axes.set_xticks(range(curve.sizes[name]), map(plain, curve[name].to_numpy()))
             tidy(axes, plain(name), _name(runs, metric) * (axes is panels[0]))
-    figure.suptitle(
-        "Final IQM and 90% interval,\nwith any other settings at their best for each value",
-        fontsize="medium",
-    )
-    _legend(figure, panels[0])
+    if ax is None:
+        how = ",\nwith any other settings at their best for each value" * isinstance(grid, dict)
+        figure.suptitle(
+            f"Final IQM over {_seeds(runs)}, and its 90% interval{how}", fontsize="medium"
+        )
+    legend(figure if ax is None else panels[0], panels)
     return figure
 
 
 def task_label(run: Run) -> str:
-    noise = 0 if "reward_noise" in run.grid else run.env.reward_noise
+    noise = 0 if "reward_noise" in values_in(run.grid) else run.env.reward_noise
     return f"{run.env.name}, reward noise {noise:g}" if noise else run.env.name
+
+
+def describe(point: Settings) -> str:
+    return ", ".join(
+        f"{k}={x:.4g}" if isinstance(x, float) else f"{k}={x}" for k, x in point.items()
+    )
+
+
+def _curve(
+    axes: Any,
+    run: Run,
+    metric: str,
+    x: str,
+    place: Settings,
+    label: str,
+    style: dict[str, Any],
+    has_band: bool,
+) -> None:
+    curve = iqm(run.metric(metric).sel(place))
+    steps = curve["step"] if x == "step" else run.metrics[x].sel(place).mean("seed")
+    shown = (curve["n"] > 0).to_numpy()
+    middle, *ends = _bounds(curve.isel(step=shown))
+    style = style | {"marker": "o" * (int(shown.sum()) < 3)}
+    if diverged := int(curve["diverged"][-1]):
+        label += f" ({diverged} of {len(run.seeds)} seeds diverged)"
+    band(axes, steps[shown], (middle, *(ends if has_band else [middle] * 2)), label, style)
+
+
+def _optimum(axes: Any, members: list[tuple[Run, Settings]], metric: str) -> None:
+    """A line, if every curve is of a finite MDP with one and the same optimum."""
+    tasks = [run.member(run.seeds[0], **place)[1] for run, place in members]
+    mdps = {id(task): task for task in tasks if isinstance(task, FiniteMDP)}
+    gamma = members[0][0].score_gamma
+    if metric in DISCOUNTED and gamma is not None and all(id(task) in mdps for task in tasks):
+        first, *others = (optimal_return(mdp, gamma) for mdp in mdps.values())
+        if np.allclose(others, first):
+            axes.axhline(first, color="grey", linestyle=":", linewidth=1.2, label="optimum")
+
+
+def _dots(axes: Any, scores: xr.Dataset, name: str, label: str, style: dict[str, Any]) -> None:
+    values, (middle, low, high) = scores[name].to_numpy(), _bounds(scores)
+    if values.dtype.kind not in "if":
+        values = np.array([plain(value) for value in values])
+    elif 0 < 10 * values.min() < values.max():
+        axes.set_xscale("log")
+    axes.plot(values, middle, "o", color=style["color"], label=plain(label))
+    axes.vlines(values, low, high, color=style["color"], alpha=0.4)
+
+
+def _bounds(estimates: xr.Dataset) -> list[np.ndarray]:
+    return [estimates[name].where(np.isfinite).to_numpy() for name in ("iqm", "low", "high")]
 
 
 def _labelled(runs: Any, metric: str | None) -> tuple[Mapping[str, Run], str]:
@@ -91,30 +183,13 @@ def _labelled(runs: Any, metric: str | None) -> tuple[Mapping[str, Run], str]:
         runs = {runs.agent.preset: runs}
     if not (isinstance(runs, Mapping) and runs and all(isinstance(r, Run) for r in runs.values())):
         raise InputError('pass a Run, or runs by their labels, such as {"FIAC": run}')
-    discounts = {run.score_gamma for run in runs.values()}
-    are_alike = len(discounts) == 1 and None not in discounts
-    if metric in DISCOUNTED and not are_alike:
-        raise InputError(
-            f"these runs report {metric} with different discounts, which cannot share an axis: "
-            'plot "episode_return", or give the agents the same score_gamma'
-        )
-    are_exact = are_alike and all("exact_return" in run.metrics for run in runs.values())
-    return runs, metric or ("exact_return" if are_exact else "episode_return")
+    return runs, shared_metric(runs.values(), metric)
 
 
 def _name(runs: Mapping[str, Run], metric: str) -> str:
     return plain(next(iter(runs.values())).metric(metric).attrs["long_name"])
 
 
-def _band(
-    axes: Any, x: Any, curve: xr.Dataset, label: str, style: dict[str, Any], marker: str
-) -> None:
-    curve = curve.where(np.isfinite(curve))
-    axes.plot(x, curve["iqm"], label=plain(label), marker=marker, **style)
-    axes.fill_between(x, curve["low"], curve["high"], color=style["color"], alpha=0.18, linewidth=0)
-
-
-def _legend(figure: Figure, axes: Any) -> None:
-    labels = [line.get_label() for line in axes.lines]
-    columns = int(np.clip(12 * figure.get_figwidth() // (max(map(len, labels)) + 8), 1, 4))
-    figure.legend(axes.lines, labels, loc="outside lower center", ncols=columns, frameon=False)
+def _seeds(runs: Mapping[str, Run]) -> str:
+    counts = sorted({len(run.seeds) for run in runs.values()})
+    return " or ".join(map(str, counts)) + (" seed" if counts == [1] else " seeds")
