@@ -3,13 +3,14 @@
 import doctest
 import re
 import runpy
+import time
 
 import pytest
 from tensorboardX.proto.event_pb2 import Event
 
 import fiac_jax as fj
 from fiac_jax.algorithms.state import init_model
-from tests.helpers import KEY, ROOT
+from tests.helpers import KEY, ROOT, output_of, start_python
 
 PAGES = [
     p
@@ -50,7 +51,7 @@ def test_an_extension_trains_to_a_score_that_an_untrained_policy_misses(name, at
     assert untrained.evaluate(episodes=200)["episode_return"].mean() < at_least - 0.5
 
 
-@pytest.mark.parametrize("name", ["make_env", "init", "train", "Policy", "audit"])
+@pytest.mark.parametrize("name", ["make_env", "init", "train", "Policy", "audit", "aggregate"])
 def test_the_example_in_a_docstring_runs(name):
     (example,) = (
         x for x in doctest.DocTestFinder().find(getattr(fj, name), globs={}) if x.examples
@@ -75,6 +76,23 @@ def test_tensorboard_gets_the_last_log_point(tmp_path):
 def test_the_sweep_keeps_its_best_policy():
     run_example("sweep")
     assert fj.load_policy("runs/best_policy").evaluate()["episode_return"].mean() > 0.1
+
+
+@pytest.mark.slow
+def test_the_study_gives_the_same_results_if_it_is_killed_and_run_again(tmp_path):
+    code, other = (ROOT / "examples" / "study.py").read_text("utf-8"), tmp_path / "killed"
+    other.mkdir()
+    cache = {"JAX_COMPILATION_CACHE_DIR": str(tmp_path / "cache")}
+    assert len(code.splitlines()) < 40
+    whole = output_of(start_python(code, cwd=tmp_path, **cache))
+    process = start_python(code, cwd=other, **cache)
+    while process.poll() is None and not list(other.glob("runs/a2c/FrozenLake-v1/search/step*")):
+        time.sleep(0.01)
+    process.kill()
+    assert not process.communicate()[0]
+    assert output_of(start_python(code, cwd=other, **cache)) == whole
+    assert (other / "runs/lake.gif").read_bytes() == (tmp_path / "runs/lake.gif").read_bytes()
+    assert float(re.search(r"factored_fiac +(\S+)", whole)[1]) > 0.6
 
 
 @pytest.mark.slow

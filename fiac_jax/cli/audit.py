@@ -6,8 +6,16 @@ from typing import Annotated
 
 from tyro.conf import Positional, arg
 
-from fiac_envs.checks import InputError, known
-from fiac_jax.cli.options import Assignments, Count, Task, assignments
+from fiac_envs.checks import InputError
+from fiac_jax.cli.options import (
+    Assignments,
+    Count,
+    Task,
+    chosen_point,
+    own_env,
+    saved_in,
+    settings_of,
+)
 from fiac_jax.cli.output import say, show_table
 
 
@@ -29,29 +37,24 @@ class Audit(Task):
     """Simulated steps to train for, if there is no saved run."""
 
     def run(self) -> None:
-        output = self.output("audit.json", "audit.png")
+        output = self.output("audit.json", "audit")
         from fiac_jax.auditing.audit import audit, check_request
         from fiac_jax.training.loading import load_run
         from fiac_jax.training.train import train
 
-        at = assignments(self.at)
         if self.saved_run is None:
-            if at:
+            if self.at:
                 raise InputError("--at picks a point of a saved run, and none was given")
-            (agent,), env = self.build(self.agent)
+            (agent,), env = self.build(self.env, self.agent)
             check_request(env, self.episodes)
             run = train(agent, env, self.steps, [self.seed or 0])
         else:
-            source = self.source()
-            own = {} if isinstance(source, str) else {"env": source}  # A save holds no code.
+            own = own_env(self.env)
             for option in {"env", "reward_noise", "set", "agent", "steps"} - own.keys():
                 if getattr(self, option) != getattr(Audit, option):
                     raise InputError(f"--{option.replace('_', '-')} cannot change a saved run")
-            inside = self.saved_run / "run"
-            run = load_run(inside if inside.is_dir() else self.saved_run, **own)
-        for name in at:
-            known("setting of the grid", name, run.grid)
-        point = (run.best() if run.grid else {}) | at
+            run = load_run(saved_in(self.saved_run), **own)
+        point = chosen_point(run, self.at)
         seed = run.seeds[0] if self.seed is None else self.seed
         found = audit(run, seed, episodes=self.episodes, **point)
         shares = {
@@ -60,7 +63,8 @@ class Audit(Task):
         }
         summary = {"seed": seed, "at": point, "verdict": found.verdict, "shares_of": shares}
         output.write_json("audit.json", summary | vars(found))
-        found.plot().savefig(output.path("audit.png"))
+        output.write_figure("audit", found.plot())
+        output.record["settings"] = settings_of(*run.member(seed, **point)[:2])
         say(found.verdict, wrap=False)
         member = ", ".join(f"{name} {value}" for name, value in {"seed": seed, **point}.items())
         rows = [(name, str(x), whole) for whole, some in shares.items() for name, x in some.items()]

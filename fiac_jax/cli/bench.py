@@ -32,7 +32,7 @@ class Bench(Task):
     """About how long to train for, each time."""
 
     def run(self) -> None:
-        output = self.output("bench.json", "bench.png")
+        output = self.output("bench.json", "bench")
         checks.number("seconds", self.seconds, 0, 3600)
         counts = sorted(
             {checks.integer("seeds", count) for count in joined(self.seeds, (1, 8, 64))}
@@ -47,7 +47,7 @@ class Bench(Task):
         title = f"{self.agent} on {self.env}, {rows[0]['hardware']}"
         task = {"agent": self.agent, "env": self.env, "set": joined(self.set)}
         output.write_json("bench.json", {**task, "rows": rows})
-        _plot(title, rows).savefig(output.path("bench.png"))
+        output.write_figure("bench", _plot(title, rows))
         show_table(
             title,
             ["seeds", "steps/s", "compile (s)", "peak memory (MB)"],
@@ -64,7 +64,7 @@ class Bench(Task):
         from fiac_jax.training.train import train
 
         jax.config.update("jax_enable_compilation_cache", False)
-        (agent,), env = self.build(self.agent)
+        (agent,), env = self.build(self.env, self.agent)
         steps = agent.batch_in(env)
         run = train(agent, env, steps, seeds, progress=False)
         compile_s = run.timing.compile_s

@@ -24,12 +24,12 @@ class Lesson(Writes):
     """The fault: it is added to every nonterminal next value."""
 
     def run(self) -> None:
-        output = self.output("lesson.json", "lesson.png")
+        output = self.output("lesson.json", "lesson")
         from fiac_jax.lesson.lesson import SEEDS, lesson, plot_lesson
 
         evidence = lesson(joined(self.seeds, SEEDS), self.transitions, self.offset)
         output.write_json("lesson.json", evidence)
-        plot_lesson(evidence).savefig(output.path("lesson.png"))
+        output.write_figure("lesson", plot_lesson(evidence))
         _show_probes(evidence)
         _show_traced_update(evidence)
         _show_runs(evidence)
@@ -77,11 +77,12 @@ def _show_traced_update(evidence: "lesson.Lesson") -> None:
 
 
 def _show_runs(evidence: "lesson.Lesson") -> None:
-    for pair in evidence.pairs:
+    for number, pair in enumerate(evidence.pairs, 3):
         sound, faulty = (_measures(trial) for trial in (pair.sound, pair.faulty))
         show_table(
-            f"3. Seed {pair.seed}, {evidence.transitions:,} transitions. Targets first differ "
-            f"{_when(pair.first_different_target)}, and moves {_when(pair.first_different_move)}.",
+            f"{number}. Seed {pair.seed}, {evidence.transitions:,} transitions. "
+            f"Targets first differ {_when(pair.first_different_target)}, "
+            f"and moves {_when(pair.first_different_move)}.",
             ["policy and measure", "sound", f"offset {pair.faulty.bootstrap_offset:+g}"],
             ((name, sound[name], faulty[name]) for name in sound),
         )

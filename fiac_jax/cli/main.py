@@ -13,7 +13,9 @@ from fiac_envs.checks import InputError
 from fiac_jax.cli.audit import Audit
 from fiac_jax.cli.bench import Bench
 from fiac_jax.cli.envs import Envs
+from fiac_jax.cli.eval import Eval
 from fiac_jax.cli.lesson import Lesson
+from fiac_jax.cli.options import Writes
 from fiac_jax.cli.training import Compare, Train
 from fiac_jax.training.interrupts import interruptible
 
@@ -21,7 +23,7 @@ from fiac_jax.training.interrupts import interruptible
 def main(arguments: Sequence[str] | None = None) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # As standard error does.
-    commands: Any = Compare | Train | Audit | Lesson | Bench | Envs
+    commands: Any = Compare | Train | Eval | Audit | Lesson | Bench | Envs
     command = tyro.cli(
         commands,
         prog="fiac",
@@ -29,6 +31,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
         args=arguments,
         config=(tyro.conf.FlagCreatePairsOff,),
     )
+    if isinstance(command, Writes):
+        command.typed = tuple(sys.argv[1:] if arguments is None else arguments)
     os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", platformdirs.user_cache_dir("fiac_jax"))
     try:
         with interruptible():

@@ -4,12 +4,13 @@ import ast
 import decimal
 import importlib
 import re
+import shlex
 import sys
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar
 
-from tyro.conf import UseAppendAction, arg
+from tyro.conf import Suppress, UseAppendAction, arg
 from tyro.constructors import PrimitiveConstructorSpec
 
 from fiac_envs import checks
@@ -19,6 +20,7 @@ from fiac_jax.cli.output import Output
 if TYPE_CHECKING:
     from fiac_envs import task
     from fiac_jax.algorithms.agent import Agent
+    from fiac_jax.results.run import Run
 
 _FACTORS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "b": 10**9}
 _T = TypeVar("_T")
@@ -50,6 +52,8 @@ Count = Annotated[
 # An option that takes several values, and that may be given again to add more.
 Repeatable = UseAppendAction[tuple[tuple[_T, ...], ...]]
 Assignments = Annotated[Repeatable[str], arg(metavar="NAME=VALUE ...")]
+EnvName = Annotated[str, arg(aliases=("--task",))]
+DEFAULT_ENV = "FrozenLake8x8-v1"
 
 
 def joined(repeats: tuple[tuple[_T, ...], ...], default: tuple[_T, ...] = ()) -> tuple[_T, ...]:
@@ -63,20 +67,26 @@ class Writes:
     overwrite: bool = False
     """Replace earlier tables and figures in --out. A saved run is never replaced."""
 
+    figures: Annotated[Repeatable[Literal["png", "pdf", "svg"]], arg(metavar="FORMAT ...")] = ()
+    """The formats to write figures in: png (the default), pdf or svg."""
+    typed: Suppress[tuple[str, ...]] = ()  # the command's own words
+
     def output(self, *files: str) -> Output:
-        return Output(self.out, type(self).__name__.lower(), files, self.overwrite)
+        formats = list(dict.fromkeys(joined(self.figures, ("png",))))
+        output = Output(type(self).__name__.lower(), files, self.out, self.overwrite, formats)
+        options = {name: x for name, x in vars(self).items() if name != "typed"}
+        output.record |= {"command": shlex.join(["fiac", *self.typed]), "options": options}
+        return output
 
 
 @dataclass(kw_only=True)
-class Task(Writes):
-    env: Annotated[str, arg(aliases=("--task",))] = "FrozenLake8x8-v1"
-    """A name that `fiac envs` lists, or package.module:name for your own environment."""
+class Configures(Writes):
     reward_noise: Annotated[float | None, arg(aliases=("--noise",), metavar="FLOAT")] = None
     """The standard deviation of the noise added to rewards."""
     set: Assignments = ()
     """Settings of the agent or the environment, such as lam=0.8 or 'network=MLP((32, 32))'."""
 
-    def build(self, *presets: str) -> "tuple[list[Agent], task.Task]":
+    def build(self, name_of_env: str, *presets: str) -> "tuple[list[Agent], task.Task]":
         """Build the agents and the environment. A setting goes to each agent that has it."""
         from fiac_envs.make import make_env
         from fiac_jax.algorithms.presets import PRESETS
@@ -96,7 +106,7 @@ class Task(Writes):
             if name in fields_of(makers[0]()) and fields_of(x)
         }
         plain = [make(**parts) for make in makers]
-        source = self.source()
+        source = source_of(name_of_env)
         # A constructor may need a setting before there is an environment to ask what it takes.
         needed = settings.keys() & (checks.required_by(source) if callable(source) else set())
         bare = make_env(source, **{name: settings[name] for name in needed})
@@ -108,26 +118,55 @@ class Task(Writes):
         given = {own: settings[name] for name, own in for_env.items()}
         return agents, make_env(source, **given) if given else bare
 
-    def source(self) -> Any:
-        """What --env stands for: a name, or an object of the user's."""
-        module, is_own, name = self.env.rpartition(":")
-        if is_own:
-            sys.path.insert(0, str(Path.cwd()))  # As `python -m` does.
-        if "::" in self.env or not is_own:
-            return self.env
-        if not re.fullmatch(r"\w+(\.\w+)*:[\w.]+", self.env) or module.endswith(".py"):
-            raise InputError(
-                "--env takes package.module:name, with no .py, or gymnasium::module:Id, "
-                f"not {self.env}"
-            )
-        try:
-            found = importlib.import_module(module)
-        except ModuleNotFoundError as error:
-            raise InputError(f"cannot import {module} from {Path.cwd()}: {error}") from error
-        for part in name.split("."):
-            valid = [word for word in dir(found) if not word.startswith("__")]
-            found = getattr(found, checks.known(f"name in {module}", part, valid))
-        return found
+
+@dataclass(kw_only=True)
+class Task(Configures):
+    env: EnvName = DEFAULT_ENV
+    """A name that `fiac envs` lists, or package.module:name for your own environment."""
+
+
+def source_of(text: str) -> Any:
+    """What --env stands for: a name, or an object of the user's."""
+    module, is_own, name = text.rpartition(":")
+    if is_own:
+        sys.path.insert(0, str(Path.cwd()))  # As `python -m` does.
+    if "::" in text or not is_own:
+        return text
+    if not re.fullmatch(r"\w+(\.\w+)*:[\w.]+", text) or module.endswith(".py"):
+        raise InputError(
+            f"--env takes package.module:name, with no .py, or gymnasium::module:Id, not {text}"
+        )
+    try:
+        found = importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        raise InputError(f"cannot import {module} from {Path.cwd()}: {error}") from error
+    for part in name.split("."):
+        valid = [word for word in dir(found) if not word.startswith("__")]
+        found = getattr(found, checks.known(f"name in {module}", part, valid))
+    return found
+
+
+def own_env(text: str | None) -> dict[str, Any]:
+    """A save holds no code, so a user's own environment is given to it again."""
+    source = text and source_of(text)
+    return {} if isinstance(source, str | None) else {"env": source}
+
+
+def saved_in(folder: Path) -> Path:
+    """`fiac train` puts its run inside its folder of results."""
+    return folder / "run" if (folder / "run").is_dir() else folder
+
+
+def chosen_point(run: "Run", at: tuple[tuple[str, ...], ...]) -> dict[str, Any]:
+    """What --at names. The best point gives any settings that it leaves out."""
+    given = assignments(at)
+    return given if "point" in given or not run.grid else run.best() | given
+
+
+def settings_of(agent: "Agent", env: "task.Task") -> dict[str, Any]:
+    from fiac_jax.results.descriptions import describe_agent, describe_env
+
+    return {"agent": describe_agent(agent), "env": describe_env(env)}
 
 
 def assignments(texts: tuple[tuple[str, ...], ...], as_lists: bool = False) -> dict[str, Any]:

@@ -4,8 +4,10 @@ import dataclasses
 import itertools
 import json
 import math
+import platform
 import tempfile
 from collections.abc import Iterable, Sequence
+from importlib.metadata import distributions
 from pathlib import Path
 from typing import Any
 
@@ -18,13 +20,30 @@ from fiac_envs import checks
 from fiac_envs.checks import InputError
 from fiac_jax.training.progress import PatientConsole
 
+FORMATS = ("png", "pdf", "svg")
+_PACKAGES = ("jax", "jaxlib", "flax", "optax", "numpy", "gymnax", "gymnasium")
+_SUITES = ("brax", "craftax", "jumanji", "navix", "playground")
+
 
 class Output:
     """A folder for results. Earlier results in it are refused at once, unless `overwrite`."""
 
     def __init__(
-        self, folder: Path | None, command: str, files: Sequence[str], overwrite: bool
+        self,
+        command: str,
+        files: Sequence[str],
+        folder: Path | None,
+        overwrite: bool,
+        formats: Sequence[str],
     ) -> None:
+        """A name in `files` with no suffix is a figure's, which is written in all `formats`."""
+        self._formats, self._about = formats, f"{command}_command.json"
+        self.record: dict[str, Any] = {}  # what made the results
+        files = [
+            name + suffix
+            for name in (*files, self._about)
+            for suffix in ([""] if "." in name else [f".{x}" for x in FORMATS])
+        ]
         self._folder = folder and checks.folder("--out", folder)
         self._command, self._files = command, files
         self._written: list[str] = []
@@ -53,8 +72,13 @@ class Output:
     def write_csv(self, name: str, frame: Any) -> None:
         frame.map(_as_text).to_csv(self.path(name), index=False)
 
+    def write_figure(self, name: str, figure: Any) -> None:
+        for suffix in self._formats:
+            figure.savefig(self.path(f"{name}.{suffix}"))
+
     def finish(self) -> None:
         """Remove any earlier result that this call did not replace, and say what it wrote."""
+        self.write_json(self._about, self.record | {"versions": _versions()})
         for name in set(self._files) - set(self._written):
             (self._made_folder() / name).unlink(missing_ok=True)
         say(f"Wrote {', '.join(self._written)} in {self._folder}")
@@ -90,6 +114,12 @@ def cell(value: Any) -> str:
     return "–" if value is None else str(value)
 
 
+def _versions() -> dict[str, str]:
+    names = ("fiac-jax", *_PACKAGES, *_SUITES)
+    found = {name: x.version for name in names for x in distributions(name=name)}
+    return found | {"python": platform.python_version()}
+
+
 def _console(width: int | None = None) -> Console:
     return PatientConsole(markup=False, highlight=False, emoji=False, width=width)
 
@@ -116,6 +146,8 @@ def _plain(value: Any) -> Any:
         value = value._asdict()
     elif isinstance(value, np.ndarray | np.generic):
         value = value.tolist()
+    elif isinstance(value, Path):
+        value = str(value)
     if isinstance(value, dict):
         return {key: _plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):

@@ -1,5 +1,7 @@
 import json
+import re
 
+import jax
 import numpy as np
 import pandas as pd
 import pytest
@@ -74,9 +76,42 @@ def test_train_saves_a_run_that_audit_opens(tmp_path, capsys):
     )
 
 
+def test_compare_takes_several_tasks_and_records_what_made_its_results(tmp_path, capsys):
+    command = "compare --env HazardGrid FrozenLake-v1 --agents one_step_ac a2c --set rollout=2"
+    command += " --steps 400 --seeds 3 --figures pdf svg --out both --checkpoint saves"
+    main(command.split())
+    assert "Together" in capsys.readouterr().out
+    summary, overall = (pd.read_csv(f"both/{name}.csv") for name in ("summary", "aggregate"))
+    assert summary["env"].tolist() == ["HazardGrid"] * 2 + ["FrozenLake-v1"] * 2
+    record = json.loads((tmp_path / "both" / "compare_command.json").read_text("utf-8"))
+    assert record["command"] == f"fiac {command}" and record["versions"]["jax"] == jax.__version__
+    assert [x["agent"]["rollout"] for x in record["settings"]] == [2] * 4
+    runs = {x: fj.load_run(f"saves/{x}/a2c") for x in record["ranges"]}
+    expected = fj.aggregate({"a2c": runs}, record["ranges"])["iqm"].item()
+    assert overall.set_index("agent").loc["a2c", "iqm"].iloc[0] == pytest.approx(expected)
+    figures = {x.name for x in (tmp_path / "both").iterdir() if x.suffix not in (".csv", ".json")}
+    assert figures == {"curves.pdf", "curves.svg", "profiles.pdf", "profiles.svg"}
+
+
+def test_eval_prints_a_saved_policys_scores_and_records_it(tmp_path, capsys):
+    main(["train", "--agent", "one_step_ac", *QUICK, "--evaluate", "2", "--out", "saved"])
+    run = fj.load_run("saved/run")
+    run.policy(1, at="best").save("policy")
+    capsys.readouterr()
+    best = run.metrics["eval_return"].sel(seed=1).max().item()
+    for words in ("saved --seed 1 --best --record walk.gif", "policy"):
+        main(["eval", *words.split(), "--greedy"])
+        assert re.search(rf"(seed 1|saved) +{best:g} ± 0 ", capsys.readouterr().out)
+    for words in ("saved --record walk.gif", "policy --best", "nowhere"):
+        with pytest.raises(SystemExit, match="2"):
+            main(["eval", *words.split()])
+    assert (tmp_path / "walk.gif").read_bytes().startswith(b"GIF")
+
+
 def test_the_lesson(tmp_path, capsys):
     main(["lesson", "--out", "lesson"])
-    assert "does not establish" in capsys.readouterr().out
+    printed = capsys.readouterr().out
+    assert "does not establish" in printed and re.findall(r"^(\d)\. ", printed, re.M) == [*"12345"]
     saved = json.loads((tmp_path / "lesson" / "lesson.json").read_text("utf-8"))
     assert [probe["target"] for probe in saved["probes"].values()] == [-1, 3.5, 10, 10]
     assert [pair["seed"] for pair in saved["pairs"]] == [7, 19, 41]
@@ -188,6 +223,7 @@ def test_repeated_options_add_up_and_one_discount_scores_every_agent(tmp_path, c
     assert cell(np.array([-1e-9])) == "[0.000]"
     main([*command.split(), "--overwrite"])
     assert sorted(x.name for x in (tmp_path / "here").iterdir()) == [
+        "compare_command.json",
         "curves.csv",
         "curves.png",
         "summary.csv",
