@@ -8,7 +8,8 @@ from typing import Literal
 import tyro
 
 import fiac_jax as fj
-from benchmarks.protocol import POINTS, Results, of_run, print_table, summary, worst
+from benchmarks.protocol import POINTS, of_run, print_table, summary, worst
+from benchmarks.records import Results
 
 SEEDS = 16
 LAKE = "FrozenLake8x8-v1"
@@ -41,7 +42,8 @@ def recorded(results, preset, name, steps, seeds=SEEDS):
         env = fj.make_env(name)
         return of_run(fj.train(preset(), env, steps, seeds, log_points=POINTS, progress=False))
 
-    return results.get(f"{preset.__name__} on {name}, {steps} steps", measure)
+    key = f"{preset.__name__} on {name}, {steps} steps"
+    return results.get(key, measure, agent=preset(), steps=steps, seeds=seeds)
 
 
 def gymnax(results):

@@ -7,14 +7,13 @@ import functools
 from typing import Literal
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import tyro
 
 import fiac_jax as fj
-from benchmarks import study
 from benchmarks.protocol import (
     POINTS,
-    Results,
     Task,
     final_iqm,
     measure,
@@ -22,16 +21,18 @@ from benchmarks.protocol import (
     print_table,
     steps_to_reach,
     summary,
-    tune,
     worst,
 )
+from benchmarks.records import Results
 
 LAKE = "FrozenLake8x8-v1"
 
 
 def recorded(results, name, preset, task, seeds, settings=None):
     key = f"{name} on {task.name}, noise {task.noise:g}, {task.budget} steps"
-    return results.get(key, lambda: measure(preset(), task, seeds, settings))
+    agent = preset(**settings or {})
+    given = {"agent": agent, "task": task, "seeds": seeds}
+    return results.get(key, lambda: measure(agent, task, seeds, settings), **given)
 
 
 def longer(results):
@@ -74,21 +75,21 @@ def against_rejax(results):
         return jax.jit(jax.vmap(score))(jax.random.split(jax.random.key(0), seeds)).tolist()
 
     def cell(side, name):
-        scores = results.get(f"{side.__name__} PPO on {name}", lambda: side(name))
-        return summary({"curves": np.tile(np.c_[scores], 40), "budget": steps})
+        key, given = f"{side.__name__} PPO on {name}", {"agent": agent, "steps": steps}
+        record = results.get(key, lambda: {"scores": side(name)}, seeds=seeds, **given)
+        return summary(record | {"curves": np.tile(np.c_[record["scores"]], 40), "budget": steps})
 
     rows = ([name, cell(ours, name), cell(theirs, name)] for name in ("CartPole-v1", "Acrobot-v1"))
     print_table(["task", "fiac_jax", "rejax"], list(rows))
 
 
 def noisy(results):
-    """`factored_fiac` under noise, 32 seeds, and the study's best other agent on the same seeds."""
+    """`factored_fiac` under noise, 32 seeds."""
     factored = functools.partial(recorded, results, "factored_fiac", fj.factored_fiac)
     short = {"num_envs": 1, "rollout": 50, "lam": 0.95, "entropy": 1e-3}
     short |= {"learning_rate": 1e-3, "critic_learning_rate": 1e-2}
     records = {
         "noisy FrozenLake": factored(Task(LAKE, 0.5, 2_000_000), 32),
-        "noisy FrozenLake, longer": factored(Task(LAKE, 0.5, 6_400_000), 32),
         "Umbrella": factored(Task("Umbrella", 0, 80_000), 32, short),
         "noisy CartPole": factored(Task("CartPole-v1", 2, 500_000), 32),
     }
@@ -99,17 +100,58 @@ def noisy(results):
             for name, r in records.items()
         ),
     )
-    rows, studied = [], Results("study")
-    for name in ("noisy FrozenLake", "Umbrella"):
-        task = study.TASKS[name]._replace(budget=records[name]["budget"])
-        agents = study.agents_for(task)
-        others = {k: study.tuned(studied, name, k) for k in agents if k != "factored_fiac"}
-        best = max(others, key=lambda label: final_iqm(others[label]))
-        rival = recorded(results, best, agents[best].replace, task, 32, others[best]["settings"])
-        level = final_iqm(rival)
-        reached = (steps_to_reach(record, level) for record in (rival, records[name]))
-        rows.append([name, best, summary(rival), *reached])
-    print_table(["task", "best other", "its final return", "its steps to that", "ours"], rows)
+
+
+class EncodedLake(fj.Env):
+    """gymnax's 8×8 lake, with each cell shown as a row of `codes` and some entries of noise."""
+
+    action_space, time_limit = fj.Discrete(4), 200
+
+    def __init__(self, codes, nuisances=0):
+        self.lake = fj.make_env("FrozenLake-misc", map_name="8x8", time_limit=200)
+        self.codes, self.nuisances = np.float32(codes), nuisances
+        self.observation_space = fj.Box(shape=(codes.shape[1] + nuisances,))
+
+    def reset(self, key):
+        return self.lake.reset(key), jax.random.normal(key, (self.nuisances,))
+
+    def observe(self, state):
+        return jnp.concatenate([jnp.asarray(self.codes)[self.lake.observe(state[0])], state[1]])
+
+    def step(self, key, state, action):
+        key, other = jax.random.split(key)
+        cell, *rest = self.lake.step(key, state[0], action)
+        return (cell, jax.random.normal(other, (self.nuisances,))), *rest
+
+
+def encodings(results):
+    """The noisy lake in several forms, 1M steps and 16 seeds. All but the table are sampled."""
+    places = np.stack(np.divmod(np.arange(64), 8), axis=-1)
+    forms = {
+        "table": lambda: LAKE,
+        "index": lambda: EncodedLake(places).lake,
+        "one-hot": lambda: EncodedLake(np.eye(64)),
+        "row and column": lambda: EncodedLake(places),
+        "16 random numbers": lambda: EncodedLake(np.random.default_rng(0).normal(size=(64, 16))),
+        "one-hot, and 4 entries of noise": lambda: EncodedLake(np.eye(64), 4),
+    }
+    agents = {
+        "factored_fiac": fj.factored_fiac(),
+        "ppo with the model": fj.ppo(reward_model=fj.RewardModel()),
+        "ppo": fj.ppo(),
+    }
+
+    def cell(form, label):
+        def curves():
+            env = fj.make_env(forms[form](), reward_noise=0.5)
+            run = fj.train(agents[label], env, 10**6, 16, log_points=POINTS, progress=False)
+            return of_run(run, "exact_return" if form == "table" else "discounted_return")
+
+        given = {"agent": agents[label], "noise": 0.5, "steps": 10**6, "seeds": 16}
+        return summary(results.get(f"{label} on the lake as {form}", curves, **given))
+
+    rows = [[form, *(cell(form, label) for label in agents)] for form in forms]
+    print_table(["observation", *agents], rows)
 
 
 def clean(results):
@@ -128,30 +170,6 @@ def clean(results):
         rows.append([task.name, f"{task.budget:,}", summary(plain), summary(factored), *reached])
     header = ["task", "steps", "a2c", "factored_fiac at 1.2×", "a2c's steps to a2c's", "factored's"]
     print_table(header, rows)
-
-
-def held_out(results):
-    """Noisy tasks first run after the design was fixed. All agents tune on the same settings."""
-    presets = (fj.factored_fiac, fj.a2c, fj.fiac, fj.ppo)
-    grid = {"learning_rate": [2.5e-4, 1e-3, 3e-3], "lam": [0.5, 0.95]}
-
-    def cell(preset, task):
-        def tune_then_measure():
-            # PPO is the stronger rival on these tasks with less than its default bonus.
-            agent = preset(entropy=0.01) if preset is fj.ppo else preset()
-            return measure(agent, task, 12, tune(agent, task, grid, seeds=2))
-
-        return summary(
-            results.get(f"tuned {preset.__name__} on noisy {task.name}", tune_then_measure)
-        )
-
-    tasks = (
-        Task("Taxi-v4", 10, 500_000),
-        Task("Acrobot-v1", 5, 200_000),
-        Task("Catch-bsuite", 2, 100_000),
-    )
-    rows = [[t.name, t.noise, f"{t.budget:,}", *(cell(p, t) for p in presets)] for t in tasks]
-    print_table(["task", "noise", "steps", *(preset.__name__ for preset in presets)], rows)
 
 
 class BlindCartPole(fj.Env):
@@ -191,17 +209,18 @@ def memory_and_masks(results):
         def curves(agent=agent, env=env, steps=steps):
             return of_run(fj.train(agent, env, steps, 8, log_points=POINTS, progress=False))
 
-        record = results.get(f"{preset.__name__} with {network.__name__} on {task}", curves)
+        key = f"{preset.__name__} with {network.__name__} on {task}"
+        record = results.get(key, curves, agent=agent, steps=steps, seeds=8)
         scores = (summary(record), worst(record))
         rows.append([task, preset.__name__, network.__name__, f"{steps:,}", *scores])
     print_table(["task", "agent", "network", "steps", "final return", "worst seed"], rows)
 
 
 def main(
-    part: Literal["longer", "against_rejax", "noisy", "clean", "held_out", "memory_and_masks"], /
+    part: Literal["longer", "against_rejax", "noisy", "encodings", "clean", "memory_and_masks"], /
 ):
     """Run one part."""
-    parts = (longer, against_rejax, noisy, clean, held_out, memory_and_masks)
+    parts = (longer, against_rejax, noisy, encodings, clean, memory_and_masks)
     next(run for run in parts if run.__name__ == part)(Results("learning"))
 
 

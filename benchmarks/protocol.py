@@ -1,15 +1,14 @@
-"""How the learning benchmarks tune, score and remember. Every agent goes through the same code."""
+"""How the learning benchmarks tune and score. Every agent goes through the same code."""
 
-import json
-from pathlib import Path
 from typing import NamedTuple
 
+import jax
 import numpy as np
 import xarray as xr
 
 import fiac_jax as fj
+from benchmarks.records import is_stale
 
-RESULTS = Path(__file__).parent / "results"
 # Reported seeds count up from 0, so they never meet these.
 FIRST_TUNING_SEED = 1000
 POINTS = 40
@@ -26,49 +25,20 @@ class Task(NamedTuple):
         return fj.make_env(self.name, reward_noise=self.noise)
 
 
-class Results:
-    """Measurements by name, kept in a JSON file, so that a stopped benchmark resumes."""
-
-    def __init__(self, name):
-        self.path = RESULTS / f"{name}.json"
-        self.entries = json.loads(self.path.read_text()) if self.path.exists() else {}
-
-    def get(self, key, measure):
-        if key not in self.entries:
-            print(f"measuring {key}", flush=True)
-            self.entries[key] = measure()
-            lines = (f"{json.dumps(k)}: {json.dumps(v)}" for k, v in self.entries.items())
-            RESULTS.mkdir(exist_ok=True)
-            partial = self.path.with_suffix(".partial")
-            partial.write_text("{\n" + ",\n".join(lines) + "\n}\n")
-            partial.replace(self.path)
-        return self.entries[key]
-
-
-class _BudgetSpentError(Exception):
-    pass
-
-
 def curves(agent, task, seeds, grid=None):
     """Each member's return at 40 even marks of live steps, and whether it got to the last one.
 
     The return is exact on a finite MDP, and otherwise that of the episodes since the last mark.
     A member that hits the task's cap first keeps its last return.
     """
-    points = []
 
-    def record(metrics):
-        points.append(metrics)
+    def stop_once_spent(metrics):
         if agent.episodic and (metrics["live_steps"] >= task.budget).all():
-            raise _BudgetSpentError
+            raise StopIteration
 
     cap = task.cap if agent.episodic else 1
-    try:
-        options = {"grid": grid, "log_points": POINTS * cap, "progress": False, "callback": record}
-        fj.train(agent, task.env, task.budget * cap, seeds, **options)
-    except _BudgetSpentError:
-        pass
-    metrics = xr.concat(points, "step").transpose(..., "step")
+    options = {"grid": grid, "log_points": POINTS * cap, "callback": stop_once_spent}
+    metrics = fj.train(agent, task.env, task.budget * cap, seeds, progress=False, **options).metrics
     score = metrics["exact_return" if "exact_return" in metrics else "episode_return"]
     marks = np.arange(1, POINTS + 1) * task.budget / POINTS
 
@@ -92,12 +62,11 @@ def measure(agent, task, seeds, settings=None):
     }
 
 
-def tune(agent, task, grid, seeds):
-    """The point of `grid` with the best mean return over the last quarter, on tuning seeds."""
-    values, _ = curves(agent, task, range(FIRST_TUNING_SEED, FIRST_TUNING_SEED + seeds), grid)
+def tune(agent, task, points, seeds):
+    """Each point's mean return over the last quarter, on tuning seeds, and the best point."""
+    values, _ = curves(agent, task, range(FIRST_TUNING_SEED, FIRST_TUNING_SEED + seeds), points)
     scores = values[..., -POINTS // 4 :].mean(axis=(-1, -2))
-    best = np.unravel_index(np.nanargmax(scores), scores.shape)
-    return {name: grid[name][i] for name, i in zip(grid, best, strict=True)}
+    return {"scores": scores.round(4).tolist(), "best": points[np.nanargmax(scores)]}
 
 
 def as_array(record):
@@ -125,13 +94,21 @@ def summary(record):
     scores = fj.iqm(final(record))
     iqm, low, high = (float(scores[name]) for name in ("iqm", "low", "high"))
     digits = 3 if max(abs(low), abs(high)) < 10 else 0
-    return f"{iqm:.{digits}f} [{low:.{digits}f}, {high:.{digits}f}]"
+    return f"{iqm:.{digits}f} [{low:.{digits}f}, {high:.{digits}f}]" + "†" * is_stale(record)
 
 
-def of_run(run):
+def of_run(run, metric=None):
     """A run of `POINTS` log points, as a record for `Results`."""
-    curves = [[float(f"{x:.4g}") for x in row] for row in run.metric().values]
+    curves = [[float(f"{x:.4g}") for x in row] for row in run.metric(metric).values]
     return {"budget": int(run.metrics["step"][-1]), "curves": curves}
+
+
+def random_return(env):
+    """The mean return of a policy that is uniform over the legal actions, or a wide Gaussian."""
+    agent = fj.ppo()
+    model = fj.init(agent, env, jax.random.key(0)).model
+    uniform = model.replace(params=jax.tree.map(np.zeros_like, model.params))
+    return float(fj.Policy.of(agent, env, uniform).evaluate(episodes=200)["episode_return"].mean())
 
 
 def worst(record):

@@ -1,11 +1,13 @@
 """Every feature on small and large inputs, to find slow corners. Run nothing else meanwhile."""
 
+import functools
 import resource
 import subprocess
 import sys
 import tempfile
 from typing import Literal
 
+import jax
 import numpy as np
 import tyro
 import xarray as xr
@@ -14,6 +16,8 @@ from gymnasium.envs.toy_text.frozen_lake import generate_random_map
 import fiac_jax as fj
 from benchmarks.protocol import print_table
 from benchmarks.speed import LAKE, POLE, timed
+from fiac_jax.core.tracing import in_train
+from fiac_jax.training.program import CPU_OPTIONS
 
 SECONDS = 1.0
 LEAST_UPDATES = 40  # With fewer, thousands of seeds would time their initialisation alone.
@@ -93,13 +97,58 @@ def overhead():
     """Default logging, exact evaluation and checkpoints, against one log point and no saves."""
     job = (fj.a2c(), fj.make_env("Taxi-v4"))
     rate = fj.train(*job, 512_000, 32, log_points=1, progress=False).steps_per_second
-    steps = int(33 * rate / 32)  # The aim is stated for runs of 30 s or more.
+    steps = int(33 * rate / 32)
     with tempfile.TemporaryDirectory() as folder:
         default = timed(lambda: fj.train(*job, steps, 32, progress=False, checkpoint=folder))[1]
     bare = timed(lambda: fj.train(*job, steps, 32, progress=False, log_points=1))[1]
     print(
         f"Taxi, 32 seeds: {bare:.1f} s bare, {default:.1f} s by default: {default / bare - 1:+.1%}"
     )
+
+
+def diagnostics():
+    """An update that returns its diagnostics, against one from which the compiler drops them."""
+
+    def program(agent, env, keeps):
+        def step(state, _):
+            state, info = jax.vmap(fj.update, (None, None, 0))(agent, env, state)
+            return state, info if keeps else info._replace(moments=None, metrics=None)
+
+        states = jax.vmap(functools.partial(fj.init, agent, env))(
+            jax.random.split(jax.random.key(0), 4)
+        )
+        with in_train(True):
+            run = jax.jit(lambda x: jax.lax.scan(step, x, length=20_000 // agent.batch_in(env)))
+            run = run.lower(states).compile(CPU_OPTIONS)
+        return lambda: jax.block_until_ready(run(states))
+
+    rows = []
+    for preset, name in (
+        (fj.ppo, POLE),
+        (fj.ppo, LAKE),
+        (fj.a2c, POLE),
+        (fj.a2c, LAKE),
+        (fj.one_step_ac, LAKE),
+    ):
+        sides = [program(preset(), fj.make_env(name), keeps) for keeps in (True, False)]
+        seconds = np.array([[timed(side)[1] for side in sides] for _ in range(60)])
+        costs = np.quantile(seconds[:, 0] / seconds[:, 1] - 1, [0.5, 0.25, 0.75])
+        rows.append([preset.__name__, name, "{:+.1%} ({:+.1%} to {:+.1%})".format(*costs)])
+    print_table(["agent", "task", "time: median of 60 turns (quartiles)"], rows)
+
+
+def evaluation():
+    """The time that `evaluate=16` adds, beside that of training for as many steps as it plays."""
+    rows = []
+    for preset, name in ((fj.ppo, POLE), (fj.a2c, "Acrobot-v1"), (fj.a2c, LAKE)):
+        job = functools.partial(fj.train, preset(), fj.make_env(name), 300_000, 8, progress=False)
+        job(evaluate=16)  # It compiles.
+        turns = [timed(functools.partial(job, evaluate=n)) for n in 3 * (None, 16)]
+        plain, evaluated = turns[::2], turns[1::2]
+        share = 16 * float(evaluated[0][0].metrics["eval_length"].sum()) / (8 * 300_000)
+        added = min(x for _, x in evaluated) / min(x for _, x in plain) - 1
+        rows.append([preset.__name__, name, f"{share:.0%}", f"{added:.0%}"])
+    print_table(["agent", "task", "steps added", "time added"], rows)
 
 
 def memory():
@@ -109,9 +158,10 @@ def memory():
     print(f"fiac, 4,096 members: {peak_kb / 1e6:.2f} GB at the peak")
 
 
-def main(part: Literal["training", "tools", "overhead", "memory"], /):
+def main(part: Literal["training", "tools", "overhead", "diagnostics", "evaluation", "memory"], /):
     """Run one part."""
-    next(run for run in (training, tools, overhead, memory) if run.__name__ == part)()
+    parts = (training, tools, overhead, diagnostics, evaluation, memory)
+    next(run for run in parts if run.__name__ == part)()
 
 
 if __name__ == "__main__":

@@ -3,16 +3,16 @@
 Results are kept in `benchmarks/results/`, so a second call resumes or only prints.
 """
 
+import functools
 import multiprocessing
 import resource
 from concurrent.futures import ProcessPoolExecutor
 
-import jax
-import numpy as np
 import tyro
 
 import fiac_jax as fj
-from benchmarks.protocol import POINTS, Results, of_run, print_table, summary, worst
+from benchmarks.protocol import POINTS, of_run, print_table, random_return, summary, worst
+from benchmarks.records import Results
 
 SEEDS = 4
 TASKS = {
@@ -53,12 +53,9 @@ def measure(name, steps):
     env = fj.make_env(Refereed() if "2048" in name else name)
     run = fj.train(fj.ppo(), env, steps, SEEDS, log_points=POINTS, progress=False)
     gigabytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
-    agent, env, model = run.member(0)
-    uniform = model.replace(params=jax.tree.map(np.zeros_like, model.params))
-    played = fj.Policy.of(agent, env, uniform).evaluate(episodes=200)
     illegal = run.metrics.get("info_illegal")
     return of_run(run) | {
-        "random": float(played["episode_return"].mean()),
+        "random": random_return(env),
         "gigabytes": gigabytes,
         "illegal": None if illegal is None else float((illegal * run.metrics["episodes"]).sum()),
     }
@@ -74,22 +71,24 @@ def carried_over(home, away):
     """Each seed's mean over 50 episodes in the other library's CartPole."""
     run = fj.train(fj.ppo(), fj.make_env(home), 150_000, SEEDS, progress=False)
     played = (run.policy(seed).evaluate(fj.make_env(away), 50) for seed in run.seeds)
-    return [float(episodes["episode_return"].mean()) for episodes in played]
+    return {"scores": [float(episodes["episode_return"].mean()) for episodes in played]}
 
 
 def main():
     """Print the scores, and those of a policy that moves between two CartPoles."""
     results, rows = Results("suites"), []
+    given = {"agent": fj.ppo(), "seeds": SEEDS}
     for task in TASKS.items():
-        found = results.get(task[0], lambda task=task: in_its_own_process(*task))
+        run = functools.partial(in_its_own_process, *task)
+        found = results.get(task[0], run, steps=task[1], **given)
         others = (f"{found['random']:.3g}", f"{found['gigabytes']:.1f}", found["illegal"])
         rows.append([task[0], f"{task[1]:,}", summary(found), worst(found), *others])
     print_table(["task", "steps", "ppo", "worst seed", "random", "peak GB", "illegal moves"], rows)
     poles = ("CartPole-v1", "gymnasium::CartPole-v1")
-    rows = [
-        [*pair, results.get(" to ".join(pair), lambda pair=pair: carried_over(*pair))]
-        for pair in (poles, poles[::-1])
-    ]
+    rows = []
+    for pair in (poles, poles[::-1]):
+        found = results.get(" to ".join(pair), functools.partial(carried_over, *pair), **given)
+        rows.append([*pair, found["scores"]])
     print_table(["trained in", "played in", "each seed's mean"], rows)
 
 
