@@ -11,7 +11,8 @@ import numpy as np
 
 import fiac_jax as fj
 from benchmarks import study
-from benchmarks.protocol import Results, print_table
+from benchmarks.protocol import print_table
+from benchmarks.records import Results, is_stale
 from fiac_jax.algorithms.state import init_model
 from fiac_jax.auditing.exact import audit_exactly
 
@@ -46,20 +47,27 @@ def examine(run, seed):
     }
 
 
-def measure(label, share):
-    task = study.TASKS[TASK]
-    agent = study.agents_for(task)[label]
-    agent = agent.replace(**study.tuned(Results("study"), TASK, label)["settings"])
+def agent_for(label):
+    if label in study.UNTUNED:
+        return study.UNTUNED[label]
+    settings = study.tuned(Results("study"), TASK, label)["settings"]
+    return study.published(TASK)[label].replace(**settings)
+
+
+def measure(agent, task, share):
     steps = int(share * task.budget) * (task.cap if agent.episodic else 1)
     run = fj.train(agent, task.env, steps, AUDITED_SEEDS, progress=False)
-    return [examine(run, seed) for seed in run.seeds]
+    return {"seeds": [examine(run, seed) for seed in run.seeds]}
 
 
 def main():
     results, rows = Results("attribution"), []
-    for label in ("FIAC (published)", "FIAC", "A2C", "factored_fiac"):
+    for label in ("FIAC", "Q-TD-AC", "A2C", "factored_fiac"):
+        given = {"agent": agent_for(label), "task": study.TASKS[TASK]}
         for stage, share in (("early", 0.1), ("final", 1.0)):
-            seeds = results.get(f"{label}, {stage}", functools.partial(measure, label, share))
+            run = functools.partial(measure, share=share, **given)
+            record = results.get(f"{label}, {stage}", run, share=share, **given)
+            seeds, stage = record["seeds"], stage + "†" * is_stale(record)
             medians = (f"{np.median([seed[name] for seed in seeds]):.2g}" for name in MEASURES)
             rows.append([label, stage, *medians, sum(seed["biased"] for seed in seeds)])
     print_table(["agent", "stage", *MEASURES.values(), f"biased, of {AUDITED_SEEDS}"], rows)
