@@ -15,11 +15,9 @@ import fiac_jax as fj
 from benchmarks.protocol import (
     POINTS,
     Task,
-    final_iqm,
     measure,
     of_run,
     print_table,
-    steps_to_reach,
     summary,
     worst,
 )
@@ -142,6 +140,9 @@ def encodings(results):
     }
 
     def cell(form, label):
+        if label == "ppo" and form not in ("table", "index"):  # It learns nothing even there.
+            return ""
+
         def curves():
             env = fj.make_env(forms[form](), reward_noise=0.5)
             run = fj.train(agents[label], env, 10**6, 16, log_points=POINTS, progress=False)
@@ -152,24 +153,6 @@ def encodings(results):
 
     rows = [[form, *(cell(form, label) for label in agents)] for form in forms]
     print_table(["observation", *agents], rows)
-
-
-def clean(results):
-    """With no noise and default settings: what `a2c` reaches, and when `factored_fiac` does."""
-    rows = []
-    for task in [
-        Task(LAKE, 0, 1_000_000),
-        Task("CartPole-v1", 0, 400_000),
-        Task("Acrobot-v1", 0, 300_000),
-        Task("Pendulum-v1", 0, 800_000),
-    ]:
-        plain = recorded(results, "a2c", fj.a2c, task, 32)
-        extended = task._replace(budget=task.budget * 6 // 5)
-        factored = recorded(results, "factored_fiac", fj.factored_fiac, extended, 32)
-        reached = (steps_to_reach(record, final_iqm(plain)) for record in (plain, factored))
-        rows.append([task.name, f"{task.budget:,}", summary(plain), summary(factored), *reached])
-    header = ["task", "steps", "a2c", "factored_fiac at 1.2×", "a2c's steps to a2c's", "factored's"]
-    print_table(header, rows)
 
 
 class BlindCartPole(fj.Env):
@@ -216,11 +199,9 @@ def memory_and_masks(results):
     print_table(["task", "agent", "network", "steps", "final return", "worst seed"], rows)
 
 
-def main(
-    part: Literal["longer", "against_rejax", "noisy", "encodings", "clean", "memory_and_masks"], /
-):
+def main(part: Literal["longer", "against_rejax", "noisy", "encodings", "memory_and_masks"], /):
     """Run one part."""
-    parts = (longer, against_rejax, noisy, encodings, clean, memory_and_masks)
+    parts = (longer, against_rejax, noisy, encodings, memory_and_masks)
     next(run for run in parts if run.__name__ == part)(Results("learning"))
 
 

@@ -84,12 +84,6 @@ def final_iqm(record):
     return float(fj.iqm(final(record))["iqm"])
 
 
-def steps_to_reach(record, level):
-    """The first mark at which the IQM is at least `level`, or None."""
-    curve = fj.iqm(as_array(record))["iqm"]
-    return int(curve["step"][curve >= level][0]) if (curve >= level).any() else None
-
-
 def summary(record):
     scores = fj.iqm(final(record))
     iqm, low, high = (float(scores[name]) for name in ("iqm", "low", "high"))

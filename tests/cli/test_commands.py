@@ -193,7 +193,7 @@ def test_values_are_read_without_running_code():
 
 
 def test_text_stays_text_in_a_csv_file(tmp_path):
-    Output(tmp_path, "test", (), False).write_csv(
+    Output("test", (), tmp_path, False, ()).write_csv(
         "x.csv", pd.DataFrame({"label": ["=1+1"], "x": [-2]})
     )
     assert (tmp_path / "x.csv").read_text().split() == ["label,x", "'=1+1,-2"]

@@ -18,7 +18,9 @@ from fiac_jax.critics.rewards.table import Table
 
 _ROWS = 2**14
 _FAMILIAR = 200  # After this many visits, a transition's own mean counts as much as the network.
-_OUTLIER = 8.0  # in typical residuals, which for Gaussian noise is 5.4 deviations
+# A residual is kept if it alone would make its transition's mean clear, in typical residuals. The
+# bar starts as if after some visits, so that the tails of noise stay under it.
+_OUTLIER, _LEAST_VISITS = 8.0, 40
 
 
 class Smooth(NamedTuple):
@@ -93,8 +95,8 @@ class RewardModel(struct.PyTreeNode):
             # The network errs a little everywhere. With no noise left, the policy would chase that.
             as_large_as_the_means = jnp.sqrt(_ratio(moments.variance, moments.residual))
             kept = jnp.clip(stats.smooth.evidence.belief * as_large_as_the_means, kept, 1)
-        is_outlier = jnp.abs(residual) > _OUTLIER * moments.root**2 * jnp.sqrt(1 + fit.visits)
-        return fit.mean + jnp.where(is_outlier, 1, kept) * residual
+        bar = _OUTLIER * moments.root**2 * jnp.sqrt(_LEAST_VISITS + fit.visits)
+        return fit.mean + jnp.where(jnp.abs(residual) > bar, 1, kept) * residual
 
     def updated(self, stats: Any, trajectory: Trajectory) -> Any:
         """The statistics with a trajectory's live steps added."""
