@@ -6,7 +6,7 @@ from scipy.stats import qmc
 
 import fiac_jax as fj
 
-ranges = {"HazardGrid": (-8.3, 6.7), "FrozenLake-v1": (0, 0.542), "Catch-bsuite": (-0.6, 1)}
+ranges = {"HazardGrid": (-16.8, 6.7), "FrozenLake-v1": (0, 0.542), "Catch-bsuite": (-0.6, 1)}
 envs = {name: fj.make_env(name, reward_noise=0.5) for name in ranges}
 sample = qmc.scale(qmc.LatinHypercube(2, rng=0).random(4), [-3.5, 0.5], [-2.5, 1])
 points = [{"learning_rate": 10**exponent, "lam": lam} for exponent, lam in sample]

@@ -122,6 +122,8 @@ def size_in_bytes(tree: Any) -> int:
 
 def _device_bytes() -> int:
     stats = jax.local_devices()[0].memory_stats()
+    if not stats:  # Some allocators keep no count.
+        return machine.free_bytes()
     return int(0.8 * (stats["bytes_limit"] - stats["bytes_in_use"]))
 
 

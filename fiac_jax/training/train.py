@@ -21,7 +21,7 @@ from fiac_jax.training.interrupts import interruptible
 from fiac_jax.training.progress import progress_bar
 from fiac_jax.training.trainer import Trainer, labelled
 
-# On a CPU, control returns to Python about this often, for the progress bar and for signals.
+# Control returns to Python about this often, for the progress bar and for signals.
 _CALL_SECONDS = 1.0
 _MAX_UPDATES_A_CALL = 2**31 - 1
 
@@ -101,13 +101,12 @@ def _advance(
     """Go through the log points in calls of the program, whose lengths never change the result."""
     batches = trainer.grid.batches
     longest = _MAX_UPDATES_A_CALL * min(batches)
-    in_short_calls = placement.on_cpu() or trainer.is_on_host
-    stride = max(batches) if in_short_calls else longest
+    stride = max(batches)
     # Every process must make the same calls, even if only one has a callback.
     wants_run = _takes_run(callback)
     has_callback, needs_run = placement.largest_anywhere(callback is not None, wants_run)
     most_marks = min(group.log_points_a_call for group in trainer.groups)
-    most_marks = most_marks if placement.on_cpu() and not (has_callback or trainer.episodes) else 1
+    most_marks = 1 if has_callback or trainer.episodes else most_marks
     clock = time.perf_counter()
 
     def asks_to_stop() -> bool:
@@ -136,11 +135,8 @@ def _advance(
             previous, clock = clock, time.perf_counter()
             spent = trainer.timing.train_s + clock - previous
             trainer.timing = trainer.timing._replace(train_s=spent)
-            if in_short_calls:
-                (seconds,) = placement.largest_anywhere(clock - previous)
-                stride = min(
-                    max(int(steps * _CALL_SECONDS / seconds), *batches), 16 * stride, longest
-                )
+            (seconds,) = placement.largest_anywhere(clock - previous)
+            stride = min(max(int(steps * _CALL_SECONDS / seconds), *batches), 16 * stride, longest)
             report(trainer.done)
             with saves.afterwards(lambda: not marks) if saves else contextlib.nullcontext():  # noqa: B023
                 if reached and has_callback and asks_to_stop():
