@@ -44,12 +44,11 @@ def _from_table(mdp: Any, empty: RewardStats, old: dict[str, Array]) -> RewardSt
     steps = made_up_trajectory(mdp, spaces, (1, 1), lambda *shape: jnp.zeros(shape, "f4")).replace(
         obs=observe(state), action=action, next_obs=observe(successor), terminated=terminated == 1
     )
-    hasher = empty.hasher.replace(matches=empty.hasher.matches + 2**30)  # They all repeat.
-    cells, is_seen = hasher.cells(steps), visits > 0
+    cells, is_seen = empty.hasher.cells(steps), visits > 0
     # Transitions that want the same row take turns.
     table = jax.lax.fori_loop(0, 16, lambda _, x: x.with_rows(cells, is_seen)[0], empty.table)
     table, rows = table.with_rows(cells, is_seen)
-    return empty._replace(hasher=hasher, table=_filled(table, rows, visits, mean, squares))
+    return empty._replace(table=_filled(table, rows, visits, mean, squares))
 
 
 def _from_regression(empty: RewardStats, old: dict[str, Array]) -> RewardStats:
@@ -58,9 +57,9 @@ def _from_regression(empty: RewardStats, old: dict[str, Array]) -> RewardStats:
     visits, totals = (jnp.stack([sums[0, k] - sums[1, k], sums[1, k]]) for k in (0, -1))
     mean = totals / jnp.maximum(visits, 1)
     squares = jnp.maximum(sums[-1, -1] - (totals * mean).sum(), 0) * visits / visits.sum()
-    pools = jnp.arange(empty.table.kinds)
-    ends, actions = pools % 2, empty.table.kinds // 2
-    shares = (visits[ends] / actions, mean[ends], squares[ends] / actions)
+    pools = jnp.arange(empty.table.kinds.size)
+    ends, count = pools % 2, len(pools) // 2
+    shares = (visits[ends] / count, mean[ends], squares[ends] / count)
     return empty._replace(table=_filled(empty.table, pools, *shares))
 
 

@@ -5,7 +5,7 @@ import pytest
 
 import fiac_jax as fj
 from fiac_jax.critics.rewards.evidence import Evidence
-from fiac_jax.critics.rewards.inputs import Cells, scramble
+from fiac_jax.critics.rewards.inputs import Cells, Kinds, scramble
 from fiac_jax.critics.rewards.table import Table
 from tests.helpers import Counter, collect, random_mdp, train
 
@@ -186,13 +186,60 @@ def test_it_does_not_tell_apart_states_that_look_alike():
 
 
 def test_a_full_table_pools_the_rest_and_loses_no_step():
-    rng, table = np.random.default_rng(0), Table.of(16, kinds=2)
+    rng, table = np.random.default_rng(0), Table.of(16, Kinds(1, 1, False))
     for _ in range(40):
         state = rng.integers(1, 200, (32, 4)).astype("u4")
         cells = Cells(np.int32(state % 2), scramble(state), np.stack([state] * 3, axis=-1))
         table = jax.jit(Table.updated)(table, cells, np.float32(3 * (state % 2)), state > 0)
     assert table.keys[2:].all() and table.refitted().visits.sum() == 40 * 32 * 4
     np.testing.assert_allclose(table.predict(cells)[0], 3 * (state % 2), atol=1e-4)
+
+
+def test_a_reward_that_counts_things_in_an_image_is_exact_although_no_image_repeats():
+    class Harvest(fj.Env):
+        observation_space, action_space = fj.Box(0, 1, (6, 6, 2), bool), fj.Discrete(2)
+
+        def reset(self, key):
+            return jnp.zeros((6, 6, 2), bool)
+
+        def observe(self, state):
+            return state
+
+        def step(self, key, state, action):
+            onward = state.at[*jax.random.randint(key, (2,), 0, 6), action].set(False)
+            onward |= (jax.random.uniform(key, state.shape) < 0.002) & ~state
+            return onward, jnp.float32(onward[..., 0].sum() < state[..., 0].sum()), False, {}
+
+    _, clean, _ = observe(fj.make_env(Harvest()), 200)
+    _, _, predicted = observe(fj.make_env(Harvest(), reward_noise=1.0), 200)
+    assert clean.reward.any() and rms(predicted - clean.reward) < 0.05
+
+
+class Quiz(fj.Env):
+    """It pays for naming the parity of the state. The start, which is 0, never comes again."""
+
+    action_space = fj.Discrete(2)
+
+    def __init__(self, states, as_index):
+        self.states, self.observation_space = (
+            states,
+            fj.Discrete(states) if as_index else fj.Box(shape=()),
+        )
+
+    def reset(self, key):
+        return jnp.int32(0)
+
+    def observe(self, state):
+        return state.astype(self.observation_space.dtype)
+
+    def step(self, key, state, action):
+        return jax.random.randint(key, (), 1, self.states), state % 2 == action, False, {}
+
+
+@pytest.mark.parametrize("env", [Quiz(300, True), Quiz(9, False)], ids=["overflow", "lone start"])
+def test_exact_rewards_come_back_whatever_the_table_can_hold(env):
+    _, trajectory, predicted = observe(fj.make_env(env), 200)
+    np.testing.assert_allclose(predicted, trajectory.reward, atol=0.01)
 
 
 class HiddenDebt(fj.Env):

@@ -165,7 +165,9 @@ def test_a_job_of_format_4_opens_acts_and_goes_on(folder):
     policies = fj.load_run(fixture / "run", env=env).policy(1), fj.load_policy(fixture / "policy")
     for policy in policies:
         np.testing.assert_allclose(policy.probs(frames), expected["policy"], rtol=1e-5)
+    best = fj.load_run(fixture / "run", env=env).policy(1, at="best")
+    np.testing.assert_allclose(best.probs(frames), expected["best"], rtol=1e-5)
     shutil.copytree(fixture / "run", folder)
-    longer = train(agent, env, STEPS + 16, checkpoint=folder, log_points=2)
+    longer = train(agent, env, STEPS + 16, checkpoint=folder, log_points=2, evaluate=2)
     for metric, values in expected["one_more_update"].items():
         np.testing.assert_allclose(longer.metrics[metric], values, rtol=2e-3)

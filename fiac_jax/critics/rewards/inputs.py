@@ -12,12 +12,41 @@ from fiac_jax.core.trajectory import Trajectory
 
 # Random floats do coincide now and then, but not this often within this many steps.
 _REPEATS, _WATCHED_STEPS = 8, 10**6
+_TALLIES = 1024
+
+
+class Kinds(NamedTuple):
+    """The coarse classes of transitions, few enough that each has a row of its own in the table."""
+
+    contexts: int  # indices, or hashes of the change in an image's totals, or 1
+    actions: int  # or 1, if an action is not an index
+    is_indexed: bool  # whether the context is the observation
+
+    @classmethod
+    def of(cls, trajectory: Trajectory) -> "Kinds":
+        space, actions = trajectory.observation_space, trajectory.action_space
+        count = actions.n if isinstance(actions, Discrete) else 1
+        if isinstance(space, Discrete) and isinstance(actions, Discrete):
+            return cls(space.n, count, True)
+        has_image = any(x.ndim > 3 for x in jax.tree.leaves(trajectory.obs))
+        return cls(_TALLIES if has_image else 1, count, False)
+
+    @property
+    def size(self) -> int:
+        return 2 * self.contexts * self.actions
+
+    def classify(self, trajectory: Trajectory) -> Array:
+        context = trajectory.obs if self.is_indexed else 0
+        if self.contexts > 1 and not self.is_indexed:
+            context = jnp.int32(_hash(_words(_tallies(trajectory))) % _TALLIES)
+        action = trajectory.action if self.actions > 1 else 0
+        return 2 * (context * self.actions + action) + jnp.int32(trajectory.terminated)
 
 
 class Cells(NamedTuple):
     """The sets of transitions that each step belongs to."""
 
-    kind: Array  # [T, N] int32: 2 · action + terminated, with 0 for an action that is no index
+    kind: Array  # [T, N] int32: from `Kinds.classify`
     transition: Array  # [T, N] uint32: a hash, never 0
     shared: Array  # [T, N, 3] uint32: hashes of the successor, the observation and its action
 
@@ -25,23 +54,30 @@ class Cells(NamedTuple):
 class Hasher(struct.PyTreeNode):
     """Hashes the entries of an observation that repeat. The others would only split its cell."""
 
-    first: Array  # [entries] uint32: the first observation
+    first: Array  # [entries] uint32: an observation to compare others with
     matches: Array  # [entries] int32: how often it has come, counted up to `_REPEATS`
 
     @classmethod
-    def of(cls, trajectory: Trajectory) -> Self:
+    def of(cls, trajectory: Trajectory, is_finite: bool) -> Self:
         first = jnp.zeros_like(_words(trajectory.obs)[0, 0])
-        is_whole = jax.tree.map(lambda x: jnp.full(x.shape, x.dtype.kind != "f"), trajectory.obs)
+        is_whole = jax.tree.map(
+            lambda x: jnp.full(x.shape, is_finite or x.dtype.kind != "f"), trajectory.obs
+        )
         return cls(first, _REPEATS * jnp.int32(_words(is_whole)[0, 0]))
 
     def updated(self, trajectory: Trajectory, steps: Array) -> Self:
         """Take in the trajectory that follows `steps` earlier ones."""
         words = _words(trajectory.obs)
-        first = jnp.where(steps == 0, words[0, 0], self.first)
+        # The start may never come again, so an entry gets a new value each time the steps double.
+        doubles = jnp.frexp(steps + trajectory.live.size)[1] > jnp.frexp(steps)[1]
+        is_renewed = doubles & (self.matches < _REPEATS)
+        first = jnp.where(is_renewed, words[0, 0], self.first)
         is_match = (
             (words == first[None, None]) & trajectory.live[..., None] & (steps < _WATCHED_STEPS)
         )
-        matches = self.matches + is_match.sum(axis=(0, 1), dtype=jnp.int32)
+        matches = jnp.where(is_renewed, 0, self.matches) + is_match.sum(
+            axis=(0, 1), dtype=jnp.int32
+        )
         return self.replace(first=first, matches=jnp.minimum(matches, _REPEATS))
 
     def is_complete(self, trajectory: Trajectory) -> Array:
@@ -57,7 +93,7 @@ class Hasher(struct.PyTreeNode):
         successor = _joined(successor, jnp.uint32(ends))
         pair = obs if isinstance(space, Box) else _joined(obs, _hash(_words(trajectory.action)))
         return Cells(
-            kind=2 * (trajectory.action if isinstance(space, Discrete) else 0) + jnp.int32(ends),
+            kind=Kinds.of(trajectory).classify(trajectory),
             transition=_joined(pair, successor) | 1,
             shared=jnp.stack([successor, obs, pair], axis=-1),
         )
@@ -91,22 +127,22 @@ class Scaler(struct.PyTreeNode):
 
 
 def vector(trajectory: Trajectory) -> Array:
-    """`[T, N, size]`: the observation, its change, the action that took effect, and the end.
-
-    For an image, the change in each channel's total follows, since rewards often count things.
-    """
+    """`[T, N, size]`: the observation, its change, the action that took effect, and the end."""
     space, actions = trajectory.observation_space, trajectory.action_space
     obs, successor = space.flatten(trajectory.obs), space.flatten(trajectory.next_obs)
     action = actions.flatten(actions.clip(trajectory.action))
     ends = jnp.float32(trajectory.terminated)[..., None]
-    totals = [
-        (jnp.float32(after) - before).sum(axis=(2, 3)).reshape(*ends.shape[:2], -1)
-        for before, after in zip(
-            *map(jax.tree.leaves, (trajectory.obs, trajectory.next_obs)), strict=True
-        )
+    return jnp.concatenate([obs, successor - obs, action, ends, *_tallies(trajectory)], axis=-1)
+
+
+def _tallies(trajectory: Trajectory) -> list[Array]:
+    """For each image, the change in each channel's total, because rewards often count things."""
+    pairs = zip(*map(jax.tree.leaves, (trajectory.obs, trajectory.next_obs)), strict=True)
+    return [
+        (jnp.float32(after) - before).sum(axis=(2, 3)).reshape(*before.shape[:2], -1)
+        for before, after in pairs
         if before.ndim > 3
     ]
-    return jnp.concatenate([obs, successor - obs, action, ends, *totals], axis=-1)
 
 
 def scramble(x: Array) -> Array:

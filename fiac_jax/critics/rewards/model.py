@@ -8,11 +8,11 @@ from flax import struct
 from jax import Array
 
 from fiac_envs.finite.mdp import FiniteMDP
-from fiac_envs.spaces import Box, Discrete
+from fiac_envs.spaces import Discrete
 from fiac_envs.task import Task
 from fiac_jax.core.trajectory import Trajectory
 from fiac_jax.critics.rewards.evidence import Credit, Evidence
-from fiac_jax.critics.rewards.inputs import Hasher, Scaler, vector
+from fiac_jax.critics.rewards.inputs import Hasher, Kinds, Scaler, vector
 from fiac_jax.critics.rewards.network import Network
 from fiac_jax.critics.rewards.table import Table
 
@@ -71,17 +71,17 @@ class RewardModel(struct.PyTreeNode):
 
     def init(self, key: Array, env: Task, trajectory: Trajectory) -> Any:
         """Return the statistics before any data. `trajectory` gives shapes only."""
-        space, actions = trajectory.observation_space, trajectory.action_space
+        space, kinds = trajectory.observation_space, Kinds.of(trajectory)
         network_key, credit_key = jax.random.split(key)
         smooth = None
-        if isinstance(actions, Box) or not isinstance(space, Discrete):
+        if not kinds.is_indexed:
             size = jax.eval_shape(vector, trajectory).shape[-1]
             smooth = Smooth(Scaler.of(size), Network.of(network_key, size), Evidence.empty())
         return RewardStats(
             jnp.float32(0),
             Moments(*jnp.zeros(len(Moments._fields), jnp.float32)),
-            Hasher.of(trajectory),
-            Table.of(_rows(env), kinds=2 * (actions.n if isinstance(actions, Discrete) else 1)),
+            Hasher.of(trajectory, isinstance(env, FiniteMDP)),
+            Table.of(_rows(env), kinds),
             smooth,
             Credit.of(credit_key, space.size if smooth else 1, trajectory),
         )

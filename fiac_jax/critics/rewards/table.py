@@ -9,7 +9,7 @@ from jax import Array
 
 from fiac_jax.core.arrays import look_up
 from fiac_jax.critics.rewards.effects import fitted_means
-from fiac_jax.critics.rewards.inputs import Cells, scramble
+from fiac_jax.critics.rewards.inputs import Cells, Kinds, scramble
 
 _PROBES = 8
 
@@ -17,7 +17,7 @@ _PROBES = 8
 class Table(struct.PyTreeNode):
     """A transition takes a row when it is first seen, if one of its few places is free.
 
-    Otherwise it is pooled with others of its kind, in one of the first `kinds` rows.
+    Otherwise it is pooled with others of its kind, in one of the first `kinds.size` rows.
     """
 
     keys: Array  # [rows] uint32: `Cells.transition`, or 0 if the row is free
@@ -30,20 +30,20 @@ class Table(struct.PyTreeNode):
     pending: Array  # [rows, 3]: since the last fit, sums of 1, r − mean and its square
     waiting: Array  # [] int32: steps since the last fit
     patience: Array  # [] int32: how many of them the next fit waits for
-    kinds: int = struct.field(pytree_node=False)
+    kinds: Kinds = struct.field(pytree_node=False)
 
     @classmethod
-    def of(cls, size: int, kinds: int) -> Self:
-        rows, zero = kinds + size, jnp.int32(0)
+    def of(cls, size: int, kinds: Kinds) -> Self:
+        rows, zero = kinds.size + size, jnp.int32(0)
         words, zeros = jnp.zeros((rows, 3), jnp.uint32), jnp.zeros((rows, 3), jnp.float32)
-        kind = jnp.arange(rows, dtype=jnp.int32) % kinds
+        kind = jnp.arange(rows, dtype=jnp.int32) % kinds.size
         each = zeros[:, 0]
         return cls(words[:, 0], words, kind, each, each, each, each, zeros, zero, zero, kinds)
 
     def predict(self, cells: Cells) -> tuple[Array, Array, Array]:
         """For each step: r̄, the part of it that its kind explains, and the visits behind it."""
         row = self._row(cells)
-        visits = jnp.where(row < self.kinds, 0, look_up(self.visits, row))
+        visits = jnp.where(row < self.kinds.size, 0, look_up(self.visits, row))
         pooled = look_up(self.fit, cells.kind)
         return jnp.where(visits > 0, look_up(self.fit, row), pooled), pooled, visits
 
@@ -93,12 +93,18 @@ class Table(struct.PyTreeNode):
         by_hash = jax.vmap(_groups, (1, None))(
             self.shared + jnp.uint32(self.waiting), self.keys != 0
         )
-        return jnp.stack([0 * own, self.kind % 2, self.kind // 2, *by_hash, own])
+        successor, obs, pair = by_hash
+        context, action = jnp.divmod(self.kind // 2, self.kinds.actions)
+        if self.kinds.is_indexed:  # The pools, which have no hashes, share in these two.
+            finer = [successor, context, self.kind // 2]
+        else:
+            finer = [*[context] * (self.kinds.contexts > 1), successor, obs, pair]
+        return jnp.stack([0 * own, self.kind % 2, action, *finer, own])
 
     def _places(self, key: Array) -> Array:
         salts = jax.lax.broadcasted_iota(jnp.uint32, (*key.shape, _PROBES), key.ndim) << 28
-        size = jnp.uint32(len(self.keys) - self.kinds)
-        return self.kinds + jnp.int32(scramble(key[..., None] + salts) % size)
+        size = jnp.uint32(len(self.keys) - self.kinds.size)
+        return self.kinds.size + jnp.int32(scramble(key[..., None] + salts) % size)
 
     def _row(self, cells: Cells) -> Array:
         places = self._places(cells.transition)
