@@ -159,7 +159,11 @@ def saved_in(folder: Path) -> Path:
 
 def chosen_point(run: "Run", at: tuple[tuple[str, ...], ...]) -> dict[str, Any]:
     """What --at names. The best point gives any settings that it leaves out."""
+    from fiac_jax.results.points import axes_of, values_in
+
     given = assignments(at)
+    for name in given:
+        checks.known("setting of the grid", name, axes_of(run.grid) | values_in(run.grid))
     return given if "point" in given or not run.grid else run.best() | given
 
 

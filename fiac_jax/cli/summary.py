@@ -106,14 +106,12 @@ def _write_aggregate(by_task: dict[str, Runs], output: Output) -> xr.Dataset | N
 
 
 def _known_range(run: Run, metric: str) -> tuple[float, float] | None:
-    """From the uniform policy to the optimum, where those can be found."""
-    if metric != "exact_return" or run.score_gamma is None:
+    """From the uniform policy to the optimum, if those can be found and all points share them."""
+    if metric != "exact_return" or (gamma := run.score_gamma) is None:
         return None
-    low, high = (
-        f(require_finite(run.env, metric), run.score_gamma)
-        for f in (uniform_return, optimal_return)
-    )
-    return (low, high) if low < high else None
+    mdps = (require_finite(run.sel(**point).env, metric) for point in grid_points(run.grid))
+    (low, high), *others = {(uniform_return(x, gamma), optimal_return(x, gamma)) for x in mdps}
+    return (low, high) if low < high and not others else None
 
 
 def _show_task(runs: Runs, rows: list[dict[str, Any]]) -> None:

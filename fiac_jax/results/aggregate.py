@@ -10,6 +10,7 @@ from scipy.stats import trim_mean
 
 from fiac_envs import checks
 from fiac_envs.checks import InputError
+from fiac_jax.results.metrics import LOWER_IS_BETTER
 from fiac_jax.results.run import Run, shared_metric
 from fiac_jax.results.statistics import RESAMPLES, improvement, interval, tail_of
 
@@ -88,6 +89,8 @@ def normalized(runs: Results, ranges: Ranges | None, metric: str | None) -> Scor
         name = shared_metric(trained, metric) if trained else None
         raw = {agent: _seeds(f"{agent} on {task}", x, name) for agent, x in given.items()}
         low, high = observed_range([*raw.values()]) if ranges is None else _range(ranges, task)
+        if ranges is None and name in LOWER_IS_BETTER:
+            low, high = high, low
         for agent, x in raw.items():
             scores[agent].append(np.where(np.isinf(x), -np.inf, (x - low) / (high - low)))
     return scores
@@ -110,7 +113,7 @@ def _seeds(label: str, result: Any, metric: str | None) -> np.ndarray:
     if values.ndim != 1 or values.dtype.kind not in "biuf":
         raise InputError(
             f"{label} must be one score for each seed: for a run with a grid, train its best "
-            "point on fresh seeds, or pass run.final().sel(...)"
+            "point on fresh seeds, or pass run.sel(...)"
         )
     if np.isnan(values).all():
         raise InputError(f"{label} has no score: no episode ended in the last 5% of the run")

@@ -3,11 +3,10 @@
 Several policies play at once. Their models, their keys and the results lead with `[M]`.
 """
 
-import contextlib
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import flax.linen as nn
@@ -28,6 +27,7 @@ from fiac_jax.results.evaluation import DIVERGED, invalid_error
 from fiac_jax.results.metrics import INFO
 
 LONGEST_UNLIMITED = 10_000  # steps of an episode that has no limit
+_IN_JAX, _ON_HOST = (1024, 32), (64, 1)  # the most episodes side by side, and the steps in a turn
 
 Leaves = dict[int, Any]  # those of a task that each policy has its own of, by position
 # (running, keys, whether it is the first turn) → the leaves for the next steps, the host's `info`
@@ -63,26 +63,19 @@ class _Turn(NamedTuple):
 
 def play(rules: Rules, models: Model, keys: Array, env: Task, own: Leaves) -> Played:
     """Play in a JAX environment."""
-    turn = _turn_for(rules, most=1024, length=32)
+    turn = _turn_for(rules, *_IN_JAX)
     return _rounds(rules, turn, models, keys, env, own, lambda *_: (own, {}))
 
 
-def play_on_host(rules: Rules, models: Model, keys: Array, tasks: list[Any]) -> Played:
-    """Play in a Gymnasium environment for each policy."""
-    turn = _turn_for(rules, most=64, length=1)
-    replay = Replay.of(tasks[0], turn.length, turn.width)
-    with _recorder(turn, models, tasks, replay) as record:
-        return _rounds(rules, turn, models, keys, replay, {}, record)
+def pool_for(rules: Rules, tasks: list[Any], cores: int) -> Pool:
+    """Gymnasium environments for `play_on_host`, given one task for each policy."""
+    return Pool([task for task in tasks for _ in range(_turn_for(rules, *_ON_HOST).width)], cores)
 
 
-def _turn_for(rules: Rules, most: int, length: int) -> _Turn:
-    width = math.ceil(rules.episodes / math.ceil(rules.episodes / most))
-    return _Turn(rules.network, rules.greedy, width, min(length, rules.horizon))
-
-
-@contextlib.contextmanager
-def _recorder(turn: _Turn, models: Model, tasks: list[Any], replay: Replay) -> Iterator[_Source]:
-    models = jax.device_put(models)
+def play_on_host(rules: Rules, models: Model, keys: Array, pool: Pool) -> Played:
+    turn, models = _turn_for(rules, *_ON_HOST), jax.device_put(models)
+    replay = Replay.of(pool.task, turn.length, turn.width)
+    collector = Collector(pool, (len(keys), turn.width), turn.network, turn.greedy)
 
     def record(running: Running, keys: Array, is_first: bool) -> Any:
         data = np.asarray(jax.random.key_data(keys))
@@ -92,10 +85,12 @@ def _recorder(turn: _Turn, models: Model, tasks: list[Any], replay: Replay) -> I
         recording, info = collector.record(models, data, memory, turn.length)
         return replay.leaves_of(recording), {name: x[:, 0] for name, x in info.items()}
 
-    each = [task for task in tasks for _ in range(turn.width)]
-    with contextlib.closing(Pool(each, cores=1)) as pool:
-        collector = Collector(pool, (len(tasks), turn.width), turn.network, turn.greedy)
-        yield record
+    return _rounds(rules, turn, models, keys, replay, {}, record)
+
+
+def _turn_for(rules: Rules, most: int, length: int) -> _Turn:
+    width = math.ceil(rules.episodes / math.ceil(rules.episodes / most))
+    return _Turn(rules.network, rules.greedy, width, min(length, rules.horizon))
 
 
 def _rounds(

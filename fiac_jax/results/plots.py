@@ -38,6 +38,8 @@ def plot_curves(
     """
     runs, metric = _labelled(runs, metric)
     checks.known("x axis", x, ("step", "live_steps"))
+    if np.ndim(ax):
+        raise InputError("ax must be one axes: for a panel of your own, plot run.sel(...) in each")
     curves = [
         (label, run, place, describe(point))
         for label, run in runs.items()

@@ -1,5 +1,6 @@
 """A trained policy, apart from the rest of its agent."""
 
+import contextlib
 import dataclasses
 import math
 import os
@@ -29,7 +30,7 @@ from fiac_jax.networks.actions import UnitBox, as_unit_box
 from fiac_jax.networks.distributions import Distribution, Gaussian
 from fiac_jax.networks.network import Actor, has_memory
 from fiac_jax.results import behaviour, descriptions, evaluation, recording, storage
-from fiac_jax.results.episodes import LONGEST_UNLIMITED, Rules, play, play_on_host
+from fiac_jax.results.episodes import LONGEST_UNLIMITED, Rules, play, play_on_host, pool_for
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -141,7 +142,11 @@ class Policy:
         count, greedy = checks.integer("episodes", episodes), checks.flag("greedy", greedy)
         rules = Rules(self.network, count, limit or LONGEST_UNLIMITED, greedy, self.gamma)
         alone = (rules, take(model, None), key[None])
-        played = play_on_host(*alone, [env]) if isinstance(env, HostTask) else play(*alone, env, {})
+        if isinstance(env, HostTask):
+            with contextlib.closing(pool_for(rules, [env], cores=1)) as pool:
+                played = play_on_host(*alone, pool)
+        else:
+            played = play(*alone, env, {})
         played.check(env)
         found = xr.Dataset({name: ("episode", x[0]) for name, x in played.values.items()})
         if not limit and found["episode_length"].max() == rules.horizon:

@@ -15,7 +15,7 @@ from fiac_jax.algorithms.model import Model
 from fiac_jax.core.arrays import take
 from fiac_jax.networks.network import has_memory
 from fiac_jax.results.metrics import DISCOUNTED, LOWER_IS_BETTER, is_of_episodes
-from fiac_jax.results.points import GridSpec, grid_points, index_of, position
+from fiac_jax.results.points import GridSpec, grid_points, index_of, places, position
 from fiac_jax.results.policy import Policy
 
 if TYPE_CHECKING:
@@ -124,6 +124,18 @@ class Run:
             )
         return grid_points(self.grid)[np.nanargmax(scores)]
 
+    def sel(self, **settings: Any) -> "Run":
+        """One point of the grid, as a run with no grid: `run.sel(**run.best())`."""
+        point, seeds = index_of(self.grid, settings), np.arange(len(self.seeds))
+        metrics = self.metrics.sel(places(self.grid)[point], drop=True)
+        if "policy_entropy" in metrics:
+            metrics = metrics.rename(policy_entropy="entropy")
+        models, best = (
+            [self._pick(x, point, seeds)] if x else [] for x in (self._models, self._best)
+        )
+        chosen = self._points[point]
+        return Run(*chosen, {}, self.seeds, metrics, self.timing, [chosen], [[0]], models, best)
+
     def member(self, seed: int | None = None, **settings: Any) -> tuple[Agent, Task, Model]:
         """The agent, environment and final model of one seed at one point of the grid."""
         point, index = index_of(self.grid, settings), position("seed", seed, self.seeds)
@@ -149,7 +161,7 @@ class Run:
         policy = Policy.of(*self._points[point], model)
         return dataclasses.replace(policy, diverged=True) if has_diverged else policy
 
-    def _pick(self, by_group: list[Any], point: int, seed_index: int) -> Any:
+    def _pick(self, by_group: list[Any], point: int, seed_index: Any) -> Any:
         group = next(i for i, points in enumerate(self._groups) if point in points)
         member = self._groups[group].index(point) * len(self.seeds) + seed_index
         return jax.tree.map(np.array, take(by_group[group], member))

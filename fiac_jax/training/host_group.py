@@ -18,7 +18,7 @@ from fiac_jax.algorithms.model import Model
 from fiac_jax.algorithms.state import RunnerState
 from fiac_jax.algorithms.update import Info
 from fiac_jax.core.arrays import take
-from fiac_jax.results.episodes import Played, Rules, play_on_host
+from fiac_jax.results.episodes import Played, Rules, play_on_host, pool_for
 from fiac_jax.results.metrics import INFO
 from fiac_jax.results.run import Point
 from fiac_jax.training import machine, placement
@@ -46,6 +46,7 @@ class HostGroup(Group):
             lambda: np.zeros((2, self.size))  # The sum, and how many episodes gave the number.
         )
         self._open = contextlib.ExitStack()
+        self._evaluated: Pool | None = None  # the environments of `evaluate=`
 
     def lay_out(self, points: list[Point], groups: int) -> None:
         super().lay_out(self._replaying(points), groups)
@@ -88,7 +89,10 @@ class HostGroup(Group):
 
     def _play(self, rules: Rules, models: Model, pool: Executor) -> Played:
         keys = keys_at(np.resize(self.seeds, self.size), np.uint32(self.updates % 2**32))
-        return play_on_host(rules, models, keys, self._tasks[:: self._agent.num_envs])
+        if self._evaluated is None:
+            envs = pool_for(rules, self._tasks[:: self._agent.num_envs], self._cores)
+            self._evaluated = self._open.enter_context(contextlib.closing(envs))
+        return play_on_host(rules, models, keys, self._evaluated)
 
     def _record(self) -> Recording:
         def needed(state: RunnerState) -> Any:

@@ -8,9 +8,11 @@ import numpy as np
 
 from fiac_envs import checks
 from fiac_envs.checks import InputError
+from fiac_envs.task import Task
+from fiac_jax.algorithms.agent import Agent
 from fiac_jax.algorithms.model import Model
 from fiac_jax.results import storage
-from fiac_jax.results.points import grid_points, places
+from fiac_jax.results.points import places, values_in
 from fiac_jax.results.policy import Policy
 from fiac_jax.results.run import Point, Run
 
@@ -32,7 +34,8 @@ def carried(start: Any, points: list[Point], seeds: list[int], shapes: Model) ->
             f"start must be a Run or a Policy, not {checks.short(start)}: "
             "open a saved one with load_run or load_policy"
         )
-    models = [_source(start, point, seed) for point in points for seed in seeds]
+    sources = [start if isinstance(start, Policy) else _matching(start, x) for x in points]
+    models = [_model(source, seed) for source in sources for seed in seeds]
     parts = _ACTING if isinstance(start, Policy) else _ACTING | _LEARNING
     members = [_fitting(model, shapes, parts) for model in models]
     return jax.tree.map(lambda *arrays: np.stack(arrays), *members)
@@ -44,44 +47,48 @@ def with_carried(model: Model, arrays: Carried) -> Model:
     )
 
 
-def _source(start: Run | Policy, point: Point, seed: int) -> Model:
+def _model(start: Run | Policy, seed: int) -> Model:
     if isinstance(start, Policy):
         has_diverged, model = start.diverged, start.model
+    elif seed in start.seeds or len(start.seeds) == 1:
+        own = seed if seed in start.seeds else start.seeds[0]
+        has_diverged, model = (
+            bool(start.metrics["diverged"].sel(seed=own)[-1]),
+            start.member(own)[2],
+        )
     else:
-        if len(start.seeds) > 1 and seed not in start.seeds:
-            raise InputError(
-                f"start has no seed {seed}, only {checks.short(start.seeds)}: use those seeds, "
-                "or start every seed from one of its policies"
-            )
-        place = {"seed": seed if seed in start.seeds else start.seeds[0]} | _place(start, point)
-        has_diverged = bool(start.metrics["diverged"].sel(place)[-1])
-        model = start.member(**place)[2]
+        raise InputError(
+            f"start has no seed {seed}, only {checks.short(start.seeds)}: use those seeds, "
+            "or start every seed from one of its policies"
+        )
     if has_diverged:
         raise InputError(f"seed {seed} would start from a policy that has diverged")
     return model
 
 
-def _place(start: Run, point: Point) -> dict[str, Any]:
+def _matching(start: Run, point: Point) -> Run:
     """The point of the earlier grid that has the values that `point` has."""
 
-    def value(name: str) -> Any:
-        if path := point.agent.keywords.get(name):
-            found = functools.reduce(getattr, path, point.agent)
-            return getattr(found, "states", None) if name == "window" else found
-        own = name.removeprefix("env.")
-        return getattr(
-            point.env, own, (point.env.recipe.params if point.env.recipe else {}).get(own)
-        )
+    def values(agent: Agent, env: Task) -> dict[str, Any]:
+        return {name: _value(name, agent, env) for name in values_in(start.grid)}
 
-    candidates = grid_points(start.grid)
-    for settings, place in zip(candidates, places(start.grid), strict=True):
-        if len(candidates) == 1 or all(value(name) == x for name, x in settings.items()):
-            return place
-    wanted = {name: value(name) for name in candidates[0]}
+    choices = places(start.grid)
+    for place in choices:
+        if len(choices) == 1 or values(*start.member(start.seeds[0], **place)[:2]) == values(
+            *point
+        ):
+            return start.sel(**place)
     raise InputError(
-        f"start was trained over a grid, which has no point {wanted}: give the agent the "
-        "settings of one, as in ppo(**start.best()), or start from one of its policies"
+        f"start was trained over a grid, which has no point {values(*point)}: "
+        "choose one, as in start=run.sel(**run.best())"
     )
+
+
+def _value(name: str, agent: Agent, env: Task) -> Any:
+    if path := agent.keywords.get(name):
+        return functools.reduce(getattr, path, agent)
+    own, given = name.removeprefix("env."), env.recipe.params if env.recipe else {}
+    return getattr(env, own, given.get(own, getattr(getattr(env, "params", None), own, None)))
 
 
 def _fitting(model: Model, shapes: Model, parts: dict[str, str]) -> Carried:

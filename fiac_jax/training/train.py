@@ -59,7 +59,7 @@ def train(
         log_points: how many times to record metrics, at most once an update.
         progress: show a progress bar on standard error.
         callback: called at each log point with its metrics, a Dataset over `(*grid, seed)`.
-            If it has a parameter named `run`, that gets the `Run` so far. To stop training, it
+            If it requires an argument named `run`, that gets the `Run` so far. To stop training, it
             raises `StopIteration`.
 
     Returns:
@@ -144,8 +144,7 @@ def _advance(
 
 
 def _takes_run(callback: Any) -> bool:
-    with contextlib.suppress(
-        TypeError, ValueError
-    ):  # None has no signature, nor have some built-ins.
-        return "run" in checks.keywords_of(callback)
+    # None has no signature, nor have some built-in functions.
+    with contextlib.suppress(TypeError, ValueError):
+        return "run" in checks.required_by(callback)
     return False

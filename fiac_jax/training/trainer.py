@@ -48,6 +48,7 @@ class Trainer:
             None if evaluate is None else checks.integer("evaluate", evaluate, low=0) or None
         )
         self.best: dict[int, Best] = {}  # by group, once there has been an evaluation
+        self._played: list[tuple[dict[str, np.ndarray], Model]] = []  # by group, at this log point
         self.done = 0  # the part of the budget that is spent
         self.log = Log()
         self.is_on_host = isinstance(grid.env, HostTask)
@@ -55,8 +56,8 @@ class Trainer:
         self.groups = [kind(x, grid.seeds, self.budget.intervals) for x in self._points_by_group()]
         self._start = None
         if start is not None:
-            for group in self.groups:
-                group.carried = carried(start, group.points, grid.seeds, group.state_shapes.model)
+            for group, points in zip(self.groups, self._points_by_group(), strict=True):
+                group.carried = carried(start, points, grid.seeds, group.state_shapes.model)
             arrays = storage.flatten("start", [group.carried for group in self.groups])
             self._start = f"weights with checksum {storage.checksum_of({}, arrays)}"
         with placement.together():
@@ -83,11 +84,13 @@ class Trainer:
         return marks
 
     def advance_to(self, stops: list[int], are_log_points: bool, pool: Executor) -> None:
-        """Train up to each of `stops` in one call of each block."""
+        """Train up to each of `stops` in one call of each block, and evaluate at a log point."""
         solves = self._solves(stops if are_log_points else [])
         work = [g.advance_to(stops, x, pool) for g, x in zip(self.groups, solves, strict=True)]
         for task in (task for tasks in work for task in tasks):
             task.result()
+        if self.episodes and are_log_points:
+            self._played = [group.evaluate(self.episodes, pool) for group in self.groups]
         self.done = stops[-1]
 
     def log_at(self, marks: list[int], pool: Executor) -> None:
@@ -99,9 +102,7 @@ class Trainer:
                 for group, solved in zip(self.groups, solves, strict=True)
             ]
             if self.episodes:
-                by_group = [
-                    x | self._evaluate(i, x["diverged"], pool) for i, x in enumerate(by_group)
-                ]
+                by_group = [x | self._keep_best(i, x["diverged"]) for i, x in enumerate(by_group)]
             self.log.append(mark, self._joined(by_group))
 
     def saved(self) -> Saved:
@@ -140,8 +141,8 @@ class Trainer:
         for group in self.groups:
             group.close()
 
-    def _evaluate(self, index: int, diverged: np.ndarray, pool: Executor) -> dict[str, np.ndarray]:
-        metrics, models = self.groups[index].evaluate(int(self.episodes or 0), pool)
+    def _keep_best(self, index: int, diverged: np.ndarray) -> dict[str, np.ndarray]:
+        metrics, models = self._played[index]
         score = np.where(diverged, np.nan, metrics["eval_return"])
         earlier = self.best.get(index) or Best(np.full(len(score), -np.inf, np.float32), models)
         self.best[index] = earlier.updated(score, models)

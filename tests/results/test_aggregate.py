@@ -53,6 +53,10 @@ def test_runs_give_their_final_scores():
     run = train(fj.one_step_ac(), "HazardGrid", 400, seeds=4)
     found = fj.aggregate({"x": {"grid": run}}, {"grid": (0, 10)})
     assert found["iqm"].item() == pytest.approx(fj.iqm(run.final())["iqm"].item() / 10)
+    other = train(fj.one_step_ac(bootstrap_offset=5), "HazardGrid", 400, seeds=4)
+    assert other.final("critic_loss").mean() > run.final("critic_loss").mean()
+    losses = fj.aggregate({"x": {"grid": run}, "y": {"grid": other}}, metric="critic_loss")
+    assert losses["iqm"][0] > losses["iqm"][1]
 
 
 @pytest.mark.parametrize(

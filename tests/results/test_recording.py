@@ -1,6 +1,8 @@
+import gymnax
 import jax
 import numpy as np
 import pytest
+from gymnax.wrappers import LogWrapper
 from PIL import Image, ImageSequence
 
 import fiac_jax as fj
@@ -46,7 +48,14 @@ def test_your_own_renderer_gets_every_state_to_the_last(tmp_path):
 
 
 SUITES = ("navix::Navix-Empty-5x5-v0", "jumanji::Game2048-v1")
-OTHERS = ("Catch-bsuite", "Breakout-MinAtar", "FrozenLake-misc", "CliffWalking-v1", *SUITES)
+OTHERS = (
+    "Catch-bsuite",
+    "Pong-misc",
+    "Breakout-MinAtar",
+    "FrozenLake-misc",
+    "CliffWalking-v1",
+    *SUITES,
+)
 
 
 @pytest.mark.parametrize(
@@ -60,6 +69,12 @@ def test_each_kind_of_environment_moves(name, tmp_path):
     untrained(fj.make_env(name)).record(tmp_path / "episode.gif", max_steps=12)
     first, *others = frames_in(tmp_path / "episode.gif")
     assert 0 < len(others) <= 12 and any((frame != first).any() for frame in others)
+
+
+def test_a_wrapped_environment_is_drawn_by_what_it_wraps(tmp_path):
+    env = fj.make_env(LogWrapper(gymnax.make("CartPole-v1")[0]))
+    untrained(env).record(tmp_path / "episode.gif", max_steps=3)
+    assert frames_in(tmp_path / "episode.gif")[0].shape == (400, 600, 3)
 
 
 def test_bad_input_writes_nothing(tmp_path):

@@ -76,6 +76,24 @@ def test_evaluation_on_the_host_logs_info():
     assert (run.metrics["info_pulled"][:, 0] < 1).all()
 
 
+def test_a_run_is_saved_if_the_environment_fails_in_evaluation(tmp_path):
+    class Fragile(Lever):
+        steps, breaks_at = 0, 2 * 32 + 1  # The first step of the first evaluation.
+
+        def step(self, action):
+            Fragile.steps += 1
+            if Fragile.steps == Fragile.breaks_at:
+                raise RuntimeError("broken")
+            return super().step(action)
+
+    job = (A2C, fj.make_env(Fragile), 128)
+    with pytest.raises(RuntimeError, match="broken"):
+        train(*job, evaluate=3, checkpoint=tmp_path)
+    resumed = train(*job, evaluate=3, checkpoint=tmp_path)
+    assert Fragile.steps == 2 * (128 + 4 * 3) + 1  # Nothing was played twice.
+    assert resumed.metrics["live_steps"][0].values.tolist() == [32, 64, 96, 128]
+
+
 def test_a_diverged_seed_keeps_its_best_policy_from_before():
     agent = tiny(fj.a2c, schedule=lambda steps: jnp.where(steps < 32, 1, jnp.nan))
     run = train(agent, "HazardGrid", 64, evaluate=2)
@@ -141,6 +159,21 @@ def test_fine_tuning_carries_each_seeds_networks_and_normalisers(earlier, tmp_pa
 def test_a_start_that_does_not_fit_is_named(earlier, settings, seed, message):
     with pytest.raises(fj.InputError, match=message):
         train(A2C.replace(**{"lam": 0.5} | settings), "CartPole-v1", 64, [seed], start=earlier)
+
+
+def test_fine_tuning_finds_the_point_of_a_list_or_takes_the_one_chosen():
+    agent = fj.one_step_ac(critic_learning_rate=0.0)
+    search = train(agent, "HazardGrid", 100, grid=[{}, {"learning_rate": 0.0}, {"gamma": 0.5}])
+    frozen = agent.replace(learning_rate=0.0)
+    for start, point in ((search, 1), (search.sel(point=2), 2)):
+        run = train(frozen, "HazardGrid", 100, start=start)
+        assert_same(run.member(1)[2].params, search.member(1, point=point)[2].params)
+
+
+def test_a_callbacks_own_run_is_left_alone():
+    seen = []
+    train(fj.one_step_ac(), "HazardGrid", 100, callback=lambda _, run="mine": seen.append(run))
+    assert seen == ["mine"] * 4
 
 
 def test_a_list_of_points_is_the_same_points_of_a_grid(tmp_path):

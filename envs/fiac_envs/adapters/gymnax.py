@@ -108,9 +108,12 @@ class GymnaxTask(Adapter):
         from gymnax.visualize import vis_gym
 
         env, inner = self.source.value, self.for_source(state.inner)
+        while hasattr(inner, "env_state"):  # A wrapper keeps the state of what it wraps there.
+            inner = inner.env_state
         if hasattr(env, "render"):
             drawn = env.render(inner, self.params)
-            return pictures.of_figure(drawn[0]) if isinstance(drawn, tuple) else drawn
+            artist = drawn[0] if isinstance(drawn, tuple) else drawn
+            return pictures.of_figure(artist.figure) if hasattr(artist, "figure") else drawn
         if self.name in vis_gym.SUPPORTED_GYM_ENVS:
             return vis_gym.render_gym_frame(self.name, inner, self.params)
         if self.name.startswith("FrozenLake"):
