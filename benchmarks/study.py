@@ -6,6 +6,7 @@ there to measure it again.
 
 import functools
 import itertools
+import re
 from pathlib import Path
 from typing import Literal
 
@@ -110,14 +111,14 @@ def tuned(results, name, label, full=False):
     return recorded(results, f"{name}: {label}", agent, task, search["best"])
 
 
-def main_study(results, full):
+def main_study(results, full, only):
     def of_task(name):
         records = {label: tuned(results, name, label, full) for label in published(name)}
         for label, agent in UNTUNED.items():
             records[label] = recorded(results, f"{name}: {label}", agent, task_for(name, full))
         return records
 
-    return {name: of_task(name) for name in TASKS}
+    return {name: of_task(name) for name in TASKS if re.search(only, name)}
 
 
 def ablation(results, full):
@@ -169,15 +170,17 @@ def plot(by_task, path):
     figure.savefig(path, dpi=90)
 
 
-def main(part: Literal["tasks", "ablation"] = "tasks", /, full: bool = False):
+def main(part: Literal["tasks", "ablation"] = "tasks", /, only: str = "", full: bool = False):
     """Run one part of the study.
 
     Args:
         part: which part.
+        only: a regular expression that picks tasks by name.
         full: the paper's networks and all its settings, for five times the steps: weeks on a CPU.
     """
     name = "study_full" if full else "study"
-    by_task = {"tasks": main_study, "ablation": ablation}[part](Results(name), full)
+    results = Results(name)
+    by_task = main_study(results, full, only) if part == "tasks" else ablation(results, full)
     show(by_task)
     shown = {
         task: {k: x for k, x in records.items() if k not in UNTUNED}
