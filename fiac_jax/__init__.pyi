@@ -39,7 +39,7 @@ from .results.aggregate import aggregate as aggregate
 from .results.plots import plot_curves as plot_curves
 from .results.plots import plot_sensitivity as plot_sensitivity
 from .results.policy import Policy as Policy
-from .results.policy import load_policy as load_policy
+from .results.policy_loading import load_policy as load_policy
 from .results.profiles import plot_profiles as plot_profiles
 from .results.run import Run as Run
 from .results.statistics import iqm as iqm

@@ -40,7 +40,8 @@ def channels(planes: Any) -> np.ndarray:
     """`[height, width]` or `[height, width, channels]` of flags, each channel in its own colour."""
     is_set = np.atleast_3d(planes) != 0
     topmost = is_set.shape[-1] - 1 - is_set[..., ::-1].argmax(axis=-1)
-    return np.uint8(_CHANNELS[topmost % len(_CHANNELS)] * is_set.any(axis=-1, keepdims=True))
+    colours = _CHANNELS[topmost % len(_CHANNELS)] * is_set.any(axis=-1, keepdims=True)
+    return colours.astype(np.uint8)
 
 
 def of_figure(figure: Any) -> np.ndarray:

@@ -93,7 +93,7 @@ def _audit_critic(
         return mean((halves[0] - true) * (halves[1] - true))
 
     by_look = np.zeros((2, *weight.shape))
-    np.add.at(by_look, (slice(None), looks), [(visits * aim).sum(axis=0), weight])
+    np.add.at(by_look.swapaxes(0, 1), looks, np.stack([(visits * aim).sum(axis=0), weight], 1))
     best_possible = (by_look[0] / np.maximum(by_look[1], 1e-300))[looks]
     return CriticAudit.of(
         {

@@ -65,7 +65,7 @@ class Eval:
 
     def _policies(self) -> "tuple[str, dict[str, Policy]]":
         from fiac_jax.results.plots import describe
-        from fiac_jax.results.policy import load_policy
+        from fiac_jax.results.policy_loading import load_policy
         from fiac_jax.training.loading import complete_saves, load_run
 
         own, folder = own_env(self.env), saved_in(self.saved)

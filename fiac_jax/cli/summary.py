@@ -87,9 +87,7 @@ def _write_aggregate(by_task: dict[str, Runs], output: Output) -> xr.Dataset | N
             for label, x in finals.items():
                 scores.setdefault(label, {})[task] = x
     found = aggregate(scores, ranges) if scores else None
-    figure, panels = canvas(
-        None, len(by_task) + bool(scores), sharex=False, sharey=False, size=(4.4, 3.4)
-    )
+    figure, panels = canvas(None, len(by_task) + bool(scores), share="", size=(4.4, 3.4))
     if len(grid_points(first.grid)) <= MAX_POINTS:
         for axes, runs in zip(panels, by_task.values(), strict=False):
             plot_curves(runs, ax=axes)

@@ -103,7 +103,7 @@ def _rounds(
         running, key = _start(turn, count, index, env, own, models, keys)
         found: dict[str, np.ndarray] = {}
         is_over = np.zeros(shape, bool)
-        while not (is_over | faults.any(axis=0)[:, None]).all():
+        while not (is_over.all(axis=1) | faults.any(axis=0)).all():
             leaves, info = source(running, key, not found)
             running, key, report = _take(
                 turn, rules.horizon, rules.gamma, env, leaves, models, running, key, is_over

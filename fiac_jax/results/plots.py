@@ -97,7 +97,7 @@ def plot_sensitivity(
     names = list(values_in(grid))
     if ax is not None and np.size(ax) != len(names):
         raise InputError(f"ax must hold one axes for each of {names}")
-    figure, panels = canvas(ax, len(names), min(len(names), 4), sharex=False)
+    figure, panels = canvas(ax, len(names), min(len(names), 4), share="y")
     for (label, run), style in zip(runs.items(), line_styles(), strict=False):
         scores, ranks = iqm(run.final(metric)), run.ranking(metric).fillna(-np.inf)
         for axes, name in zip(panels, names, strict=True):

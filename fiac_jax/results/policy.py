@@ -18,17 +18,16 @@ from fiac_envs.checks import InputError
 from fiac_envs.finite.mdp import FiniteMDP
 from fiac_envs.host.task import HostTask
 from fiac_envs.make import as_it_stands, versioned
-from fiac_envs.probes import CodeVersion, Probe
+from fiac_envs.probes import Probe
 from fiac_envs.spaces import Box, Dict, Discrete, Space, as_mask, forbids_all, parts_of
 from fiac_envs.task import Task
 from fiac_jax.algorithms.agent import Agent
-from fiac_jax.algorithms.model import ActorCritic, Model, fresh_memory
+from fiac_jax.algorithms.model import Model, fresh_memory
 from fiac_jax.algorithms.own_parts import is_own, network_probe
 from fiac_jax.core.arrays import Memory, take
-from fiac_jax.networks import normalizers
-from fiac_jax.networks.actions import UnitBox, as_unit_box
+from fiac_jax.networks.actions import UnitBox
 from fiac_jax.networks.distributions import Distribution, Gaussian
-from fiac_jax.networks.network import Actor, has_memory
+from fiac_jax.networks.network import has_memory
 from fiac_jax.results import behaviour, descriptions, evaluation, recording, storage
 from fiac_jax.results.episodes import LONGEST_UNLIMITED, Rules, play, play_on_host, pool_for
 
@@ -75,7 +74,7 @@ class Policy:
             env,
             env.is_masked,
             env.mask if isinstance(env, FiniteMDP) and env.features is None else None,
-            _has_diverged(model),
+            has_diverged(model),
         )
 
     def start(self, *batch: int) -> Memory:
@@ -199,7 +198,9 @@ class Policy:
         folder = checks.folder("path", path)
         if folder.exists():
             raise InputError(f"{folder} already exists; a policy is never saved over anything")
-        settings, arrays = behaviour.record(_probes(self.network, self.model.normalizer.space))
+        settings, arrays = behaviour.record(
+            network_probes(self.network, self.model.normalizer.space)
+        )
         settings |= {
             "network": descriptions.describe(self.network),
             "spaces": [descriptions.describe_space(space) for space in self.spaces],
@@ -254,54 +255,11 @@ class Policy:
             raise InputError(evaluation.DIVERGED)
 
 
-def load_policy(
-    path: str | os.PathLike[str], network: nn.Module | None = None, env: Any = None
-) -> Policy:
-    """Open a saved policy.
-
-    Args:
-        path: the folder that `Policy.save` made.
-        network: your own network again, if it was trained with one. It must behave as it did.
-        env: your own environment again, to evaluate in.
-    """
-    saved = storage.read(checks.folder("path", path), "policy")
-    settings, own = saved.settings, {} if network is None else {"network": network}
-    torso = descriptions.rebuild("network", settings["network"], own)
-    observations, actions = map(descriptions.rebuild_space, settings["spaces"])
-    kind = getattr(normalizers, settings["normalizer"])
-    names = [field.name for field in dataclasses.fields(kind)[1:]]
-    normalizer = kind(observations, *(saved.arrays[f"normalizer.{name}"] for name in names))
-    seen = normalizer.space
-    chosen = as_unit_box(actions) if settings["normalize_actions"] else actions
-    actor, step = Actor(torso, seen, chosen), (seen.zeros(1, 1), np.ones((1, 1), bool))
-    shapes = jax.eval_shape(actor.init, jax.random.key(0), None, *step)
-    params, probes = storage.unflatten("actor", shapes, saved), _probes(torso, seen)
-    changed = descriptions.differences(settings["network"], descriptions.describe(torso), "network")
-    if changed := changed or behaviour.changes(saved, probes):
-        raise InputError(f"this is not the network that was saved: {'; '.join(changed)}")
-    version = CodeVersion.of(probes.values())
-    model = Model(ActorCritic(params, None), normalizer, chosen, version=version)
-    if env is not None:
-        env = descriptions.rebuild_env(settings["env"], env)
-        evaluation.fitted_to(env, model, (observations, actions))
-    return Policy(
-        torso,
-        (observations, actions),
-        jax.device_put(model),
-        settings["gamma"],
-        settings["env"],
-        env,
-        settings["is_masked"],
-        saved.arrays.get("masks"),
-        _has_diverged(model),
-    )
-
-
-def _probes(network: nn.Module, space: Space) -> dict[str, Probe]:
+def network_probes(network: nn.Module, space: Space) -> dict[str, Probe]:
     return {"network": network_probe(network, space)} if is_own(network) else {}
 
 
-def _has_diverged(model: Model) -> bool:
+def has_diverged(model: Model) -> bool:
     return any(_is_known_to_hold(~_numpy(leaf).isfinite(leaf)) for leaf in jax.tree.leaves(model))
 
 

@@ -21,7 +21,7 @@ from fiac_envs.checks import InputError
 from fiac_jax.results import format_1, format_2
 
 FORMAT_VERSION = 4
-# Each leads to the next format. What needs the task is left to `training.trainer.for_group`.
+# Each leads to the next format. What needs the task is left to `training.restoring`.
 _MIGRATIONS = (format_1.migrate, format_2.migrate)
 _MISSING = (errno.ENOENT, errno.ENOTDIR, errno.EISDIR)
 

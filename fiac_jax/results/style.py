@@ -35,7 +35,7 @@ def canvas(
     count: int = 1,
     columns: int | None = None,
     size: tuple[float, float] = (3.2, 2.8),
-    **shared: Any,
+    share: str = "xy",
 ) -> tuple[Any, list[Any]]:
     """A figure and its panels: a user's own `ax`, or else `count` new ones of `size` inches."""
     if ax is not None:
@@ -44,9 +44,7 @@ def canvas(
     columns = columns or (count if count < 4 else math.ceil(count**0.5))
     rows = math.ceil(count / columns)
     figure = Figure(max(size[0] * columns, 6), max(size[1] * rows + 0.6, 4.2))
-    grid = figure.subplots(
-        rows, columns, squeeze=False, **{"sharex": True, "sharey": True} | shared
-    )
+    grid = figure.subplots(rows, columns, squeeze=False, sharex="x" in share, sharey="y" in share)
     for spare in grid.flat[count:]:
         spare.remove()
     return figure, list(grid.flat[:count])

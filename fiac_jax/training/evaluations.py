@@ -20,12 +20,13 @@ class Best(NamedTuple):
     model: Model  # [members, ...]
 
     def updated(self, score: np.ndarray, model: Model) -> "Best":
-        is_better = np.float32(score) >= self.score  # False for NaN
+        score = score.astype(np.float32)
+        is_better = score >= self.score  # False for NaN
 
         def pick(new: np.ndarray, old: np.ndarray) -> np.ndarray:
             return np.where(is_better.reshape(-1, *[1] * (new.ndim - 1)), new, old)
 
-        return jax.tree.map(pick, Best(np.float32(score), model), self)
+        return jax.tree.map(pick, Best(score, model), self)
 
 
 def best_shapes(model: Model) -> Best:

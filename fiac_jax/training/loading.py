@@ -19,7 +19,7 @@ from fiac_jax.results.points import values_in
 from fiac_jax.results.run import Run, Timing
 from fiac_jax.results.storage import DamagedError, Saved
 from fiac_jax.training.grid import Grid
-from fiac_jax.training.trainer import as_run, for_group, saved_best, saved_log
+from fiac_jax.training.restoring import as_run, for_group, saved_best, saved_log
 
 _OWN_PARTS = (
     "env",

@@ -19,7 +19,8 @@ from fiac_jax.training.checkpoints import Checkpoints
 from fiac_jax.training.grid import Grid
 from fiac_jax.training.interrupts import interruptible
 from fiac_jax.training.progress import progress_bar
-from fiac_jax.training.trainer import Trainer, labelled
+from fiac_jax.training.restoring import labelled
+from fiac_jax.training.trainer import Trainer
 
 # Control returns to Python about this often, for the progress bar and for signals.
 _CALL_SECONDS = 1.0

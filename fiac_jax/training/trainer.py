@@ -7,7 +7,7 @@ import time
 import warnings
 from concurrent.futures import Executor
 from multiprocessing.pool import ThreadPool
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -17,21 +17,19 @@ from fiac_envs.host.task import HostTask
 from fiac_envs.probes import Probe
 from fiac_jax.algorithms import own_parts
 from fiac_jax.algorithms.model import Model
-from fiac_jax.results import behaviour, format_1, format_3, storage
+from fiac_jax.results import behaviour, storage
 from fiac_jax.results.descriptions import describe_agent, describe_env, differences
 from fiac_jax.results.metrics import Log
-from fiac_jax.results.run import Point, Run, Timing
+from fiac_jax.results.run import Run, Timing
 from fiac_jax.results.storage import Saved
 from fiac_jax.training import placement
-from fiac_jax.training.evaluations import Best, best_shapes
+from fiac_jax.training.evaluations import Best
 from fiac_jax.training.grid import Grid
 from fiac_jax.training.group import Group
 from fiac_jax.training.host_group import HostGroup
 from fiac_jax.training.log_points import Budget
+from fiac_jax.training.restoring import as_run, saved_best, saved_log, saved_snapshot
 from fiac_jax.training.start import carried
-
-if TYPE_CHECKING:
-    import xarray as xr
 
 
 class Trainer:
@@ -77,7 +75,7 @@ class Trainer:
         ):
             group.lay_out(points, len(self.groups))
             if saved:
-                group.restore(*_snapshot(saved, index, group), self.done)
+                group.restore(*saved_snapshot(saved, index, group), self.done)
                 self.best |= saved_best(saved, index, group.state_shapes.model, group.size)
         if marks := self.budget.marks_after(self._last_mark, max(self.grid.batches)):
             self._compile()
@@ -223,62 +221,3 @@ class Trainer:
             name: self.grid.arrange([x.get(name, y) for x, y in zip(by_group, absent, strict=True)])
             for name in dict.fromkeys(name for metrics in by_group for name in metrics)
         }
-
-
-def saved_log(grid: Grid, saved: Saved) -> Log:
-    """The log of a save. If that gave each point its own discount, `grid` is made to do so too."""
-    if saved.settings["mixes_discounts"]:
-        grid.score_by(None)
-    log = Log()
-    log.marks = saved.settings["marks"]
-    log.rows = {name: list(saved.arrays[f"metrics.{name}"]) for name in saved.settings["metrics"]}
-    return log
-
-
-def saved_best(saved: Saved, index: int, shapes: Model, members: int) -> dict[int, Best]:
-    """A group's best policies by its index, if the save has them."""
-    if f"best{index}.score" not in saved.arrays:
-        return {}
-    return {index: storage.unflatten(f"best{index}", best_shapes(shapes), saved, (members,))}
-
-
-def labelled(grid: Grid, log: Log, start: int = 0) -> "xr.Dataset":
-    return log.dataset(grid.spec, grid.seeds, grid.batches, grid.score_gamma, start)
-
-
-def as_run(grid: Grid, log: Log, timing: Timing, models: list[Model], best: dict[int, Best]) -> Run:
-    given = (grid.agent, grid.env, grid.spec, grid.seeds)
-    return Run(
-        *given, labelled(grid, log), timing, grid.points, grid.groups, models, [*best.values()]
-    )
-
-
-def for_group(saved: Saved, index: int, point: Point) -> Saved:
-    """A save with the migrations that need a group's agent and task."""
-    arrays, name = saved.arrays, f"group{index}"
-    if saved.written_in == 1:
-        arrays = format_1.with_observations_in(point.env.observation_space, name, arrays)
-    if saved.written_in <= 3:
-        arrays = format_3.with_reward_model(*point, name, arrays)
-    return saved._replace(arrays=arrays)
-
-
-def _snapshot(saved: Saved, index: int, group: Group) -> tuple[Any, Any]:
-    arrays, totals = for_group(saved, index, group.points[0]).arrays, group.total_shapes()
-    # `info` may have gained or lost a number, and a release may log more than the last one did.
-    # Such a sum is unknown for the steps and the episodes that are already counted.
-    prefix = f"totals{index}."
-
-    def unknown(name: str) -> np.ndarray:
-        counted = arrays[
-            prefix + ("episodes" if name.startswith(f"{prefix}info.") else "live_steps")
-        ]
-        return np.where(counted > 0, np.nan, 0).astype(np.float32)
-
-    sums = {name: arrays.get(name, unknown(name)) for name in storage.flatten(prefix[:-1], totals)}
-    others = {name: x for name, x in arrays.items() if not name.startswith(prefix)}
-    saved = saved._replace(arrays=others | sums)
-    return (
-        storage.unflatten(f"group{index}", group.state_shapes, saved, (group.size,)),
-        storage.unflatten(f"totals{index}", totals, saved, (group.size,)),
-    )
