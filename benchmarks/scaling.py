@@ -5,6 +5,7 @@ import resource
 import subprocess
 import sys
 import tempfile
+import time
 from typing import Literal
 
 import jax
@@ -106,48 +107,47 @@ def overhead():
     )
 
 
+def core_seconds(function):
+    """Unlike the time on the clock, these hardly depend on what else the machine is doing."""
+    started = time.process_time()
+    function()
+    return time.process_time() - started
+
+
 def diagnostics():
     """An update that returns its diagnostics, against one from which the compiler drops them."""
 
-    def program(agent, env, keeps):
+    def program(agent, env, states, keeps):
         def step(state, _):
             state, info = jax.vmap(fj.update, (None, None, 0))(agent, env, state)
             return state, info if keeps else info._replace(moments=None, metrics=None)
 
-        states = jax.vmap(functools.partial(fj.init, agent, env))(
-            jax.random.split(jax.random.key(0), 4)
-        )
         with in_train(True):
-            run = jax.jit(lambda x: jax.lax.scan(step, x, length=20_000 // agent.batch_in(env)))
+            run = jax.jit(lambda x: jax.lax.scan(step, x, length=4096 // agent.batch_in(env)))
             run = run.lower(states).compile(CPU_OPTIONS)
         return lambda: jax.block_until_ready(run(states))
 
-    rows = []
-    for preset, name in (
-        (fj.ppo, POLE),
-        (fj.ppo, LAKE),
-        (fj.a2c, POLE),
-        (fj.a2c, LAKE),
-        (fj.one_step_ac, LAKE),
-    ):
-        sides = [program(preset(), fj.make_env(name), keeps) for keeps in (True, False)]
-        seconds = np.array([[timed(side)[1] for side in sides] for _ in range(60)])
+    def row(preset, name):
+        agent, env, keys = preset(), fj.make_env(name), jax.random.split(jax.random.key(0), 4)
+        states = jax.jit(jax.vmap(functools.partial(fj.init, agent, env)))(keys)
+        sides = [program(agent, env, states, keeps) for keeps in (True, False)]
+        seconds = np.array([[core_seconds(side) for side in sides] for _ in range(100)])
         costs = np.quantile(seconds[:, 0] / seconds[:, 1] - 1, [0.5, 0.25, 0.75])
-        rows.append([preset.__name__, name, "{:+.1%} ({:+.1%} to {:+.1%})".format(*costs)])
-    print_table(["agent", "task", "time: median of 60 turns (quartiles)"], rows)
+        return [preset.__name__, name, "{:+.1%} ({:+.1%} to {:+.1%})".format(*costs)]
+
+    rows = [row(fj.ppo, POLE), row(fj.a2c, POLE), row(fj.a2c, LAKE)]
+    print_table(["agent", "task", "time added: median of 100 turns (quartiles)"], rows)
 
 
 def evaluation():
-    """The time that `evaluate=16` adds, beside that of training for as many steps as it plays."""
-    rows = []
-    for preset, name in ((fj.ppo, POLE), (fj.a2c, "Acrobot-v1"), (fj.a2c, LAKE)):
-        job = functools.partial(fj.train, preset(), fj.make_env(name), 300_000, 8, progress=False)
-        job(evaluate=16)  # It compiles.
-        turns = [timed(functools.partial(job, evaluate=n)) for n in 3 * (None, 16)]
-        plain, evaluated = turns[::2], turns[1::2]
-        share = 16 * float(evaluated[0][0].metrics["eval_length"].sum()) / (8 * 300_000)
-        added = min(x for _, x in evaluated) / min(x for _, x in plain) - 1
-        rows.append([preset.__name__, name, f"{share:.0%}", f"{added:.0%}"])
+    """The time that `evaluate=16` adds, beside the steps that it plays."""
+    rows, steps, seeds = [], 200_000, 8
+    for preset, name in ((fj.ppo, POLE), (fj.a2c, LAKE)):
+        job = functools.partial(fj.train, preset(), fj.make_env(name), steps, seeds, progress=False)
+        played = 16 * float(job(evaluate=16).metrics["eval_length"].sum())  # It compiles too.
+        plain, evaluated = (core_seconds(functools.partial(job, evaluate=n)) for n in (None, 16))
+        shares = played / (seeds * steps), evaluated / plain - 1
+        rows.append([preset.__name__, name, *(f"{share:.0%}" for share in shares)])
     print_table(["agent", "task", "steps added", "time added"], rows)
 
 

@@ -149,7 +149,7 @@ def show(by_task):
 
 
 def plot(by_task, path):
-    figure, panels = canvas(None, len(by_task), size=(3.8, 3), sharex=False, sharey=False)
+    figure, panels = canvas(None, len(by_task), size=(3.8, 3), share="")
     labels = dict.fromkeys(label for records in by_task.values() for label in records)
     styles = dict(zip(labels, line_styles(), strict=False))
     for axes, (name, records) in zip(panels, by_task.items(), strict=True):

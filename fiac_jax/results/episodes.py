@@ -27,7 +27,8 @@ from fiac_jax.results.evaluation import DIVERGED, invalid_error
 from fiac_jax.results.metrics import INFO
 
 LONGEST_UNLIMITED = 10_000  # steps of an episode that has no limit
-_IN_JAX, _ON_HOST = (1024, 32), (64, 1)  # the most episodes side by side, and the steps in a turn
+# The most episodes side by side, the steps in a turn, and the turns in one compiled call.
+_IN_JAX, _ON_HOST = (1024, 32, 32), (64, 1, 1)
 
 Leaves = dict[int, Any]  # those of a task that each policy has its own of, by position
 # (running, keys, whether it is the first turn) → the leaves for the next steps, the host's `info`
@@ -59,6 +60,7 @@ class _Turn(NamedTuple):
     greedy: bool
     width: int  # episodes side by side
     length: int  # steps
+    in_a_call: int
 
 
 def play(rules: Rules, models: Model, keys: Array, env: Task, own: Leaves) -> Played:
@@ -88,9 +90,9 @@ def play_on_host(rules: Rules, models: Model, keys: Array, pool: Pool) -> Played
     return _rounds(rules, turn, models, keys, replay, {}, record)
 
 
-def _turn_for(rules: Rules, most: int, length: int) -> _Turn:
+def _turn_for(rules: Rules, most: int, length: int, in_a_call: int) -> _Turn:
     width = math.ceil(rules.episodes / math.ceil(rules.episodes / most))
-    return _Turn(rules.network, rules.greedy, width, min(length, rules.horizon))
+    return _Turn(rules.network, rules.greedy, width, min(length, rules.horizon), in_a_call)
 
 
 def _rounds(
@@ -136,17 +138,36 @@ def _start(turn: _Turn, rounds: int, index: int, env: Task, *per_policy: Any) ->
 
 @functools.partial(jax.jit, static_argnums=0)
 def _take(turn: _Turn, horizon: int, gamma: float, env: Task, *per_policy: Any) -> Any:
-    def one(
-        own: Leaves, model: Model, running: Running, key: Array, is_over: Array
-    ) -> tuple[Running, Array, tuple[Any, ...]]:
-        key, action_key, env_key = jax.random.split(key, 3)
-        noise = action_noise(action_key, env.action_space, (turn.length, turn.width))
-        with model.version.active():
-            act = acting(turn.network, model, turn.length * turn.width, turn.greedy)
-            running, steps, ended = rollout(
-                env.with_leaves(own), act, noise, running, env_key, gamma, horizon
+    """Take turns until every episode is over, or it is time to return to Python."""
+
+    def one(own: Leaves, model: Model, running: Running, key: Array, is_over: Array) -> Any:
+        @jax.jit  # So that it is traced once, for its shapes and for the loop.
+        def take_turn(running: Running, key: Array, is_over: Array) -> Any:
+            key, action_key, env_key = jax.random.split(key, 3)
+            noise = action_noise(action_key, env.action_space, (turn.length, turn.width))
+            with model.version.active():
+                act = acting(turn.network, model, turn.length * turn.width, turn.greedy)
+                running, steps, ended = rollout(
+                    env.with_leaves(own), act, noise, running, env_key, gamma, horizon
+                )
+            counts = steps.live & ~is_over[None]
+            faults = (
+                x.any(where=counts) for x in (invalid_steps(steps), jnp.isnan(steps.log_prob))
             )
-        faults = invalid_steps(steps), jnp.isnan(steps.log_prob)
-        return running, key, (ended, *(x.any(where=steps.live & ~is_over[None]) for x in faults))
+            return running, key, (jax.tree.map(lambda x: jnp.where(is_over, 0, x), ended), *faults)
+
+        def over(report: Any) -> Array:
+            return is_over | (report[0].episode_length > 0)
+
+        def add_turn(carry: Any) -> Any:
+            count, running, key, report = carry
+            running, key, latest = take_turn(running, key, over(report))
+            return count + 1, running, key, jax.tree.map(jnp.add, report, latest)
+
+        shapes = jax.eval_shape(take_turn, running, key, is_over)[2]
+        start = (0, running, key, jax.tree.map(jnp.zeros_like, shapes))
+        return jax.lax.while_loop(
+            lambda carry: (carry[0] < turn.in_a_call) & ~over(carry[3]).all(), add_turn, start
+        )[1:]
 
     return jax.vmap(one)(*per_policy)

@@ -66,7 +66,8 @@ OTHERS = (
     ],
 )
 def test_each_kind_of_environment_moves(name, tmp_path):
-    untrained(fj.make_env(name)).record(tmp_path / "episode.gif", max_steps=12)
+    with jax.numpy_rank_promotion("allow"):  # Some suites' own code relies on it.
+        untrained(fj.make_env(name)).record(tmp_path / "episode.gif", max_steps=12)
     first, *others = frames_in(tmp_path / "episode.gif")
     assert 0 < len(others) <= 12 and any((frame != first).any() for frame in others)
 
