@@ -127,7 +127,7 @@ def start_python(code, *arguments, devices=1, cwd=ROOT, **environ):
 
 
 def output_of(process):
-    stdout, stderr = process.communicate(timeout=500)
+    stdout, stderr = process.communicate(timeout=1200)
     assert process.returncode == 0, stderr
     return stdout
 

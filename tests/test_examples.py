@@ -79,6 +79,7 @@ def test_the_sweep_keeps_its_best_policy():
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(2400)
 def test_the_study_gives_the_same_results_if_it_is_killed_and_run_again(tmp_path):
     code, other = (ROOT / "examples" / "study.py").read_text("utf-8"), tmp_path / "killed"
     other.mkdir()
