@@ -193,7 +193,7 @@ def test_a_default_horizon_is_still_the_time_limit_after_loading(folder):
 def test_a_newer_format_is_refused(folder, monkeypatch):
     train(**JOB, checkpoint=folder)
     monkeypatch.setattr(storage, "FORMAT_VERSION", 0)
-    with pytest.raises(fj.InputError, match="has format 3"):
+    with pytest.raises(fj.InputError, match="has format 4"):
         fj.load_run(folder)
 
 
