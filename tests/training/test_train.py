@@ -193,7 +193,7 @@ def test_bad_requests_are_refused_before_anything_compiles(options, message, com
 
 def test_sums_and_log_points_stay_right_past_32_bits():
     assert Budget.of(2**40, 4, 3).marks_after(0, 3) == [2**38, 2**39, 3 * 2**38, 2**40]
-    agent, totals = fj.one_step_ac(), np.zeros((2, 9), np.float32)
+    agent, totals = fj.one_step_ac(), np.zeros((2, 13), np.float32)
     totals[0] = 2**32
     member, state = program.Member(agent, {}, 0), fj.init(agent, SMALL, jax.random.key(0))
     plan = program.Plan(SMALL, np.array([5]), np.array([True]), 1)
