@@ -45,7 +45,8 @@ def test_a_run_in_format_1_still_resumes(folder):
     saved = fj.load_run(shutil.copytree(FIXTURES / "format_1" / "run", folder))
     run = train(saved.agent, saved.env, 640, saved.seeds, grid=saved.grid, checkpoint=folder)
     earlier = run.metrics.sel(step=saved.metrics["step"])
-    xr.testing.assert_identical(earlier.drop_vars(["episodes", "explained_variance"]), saved.metrics)
+    added = ["episodes", "explained_variance", "approx_kl", "clip_fraction"]
+    xr.testing.assert_identical(earlier.drop_vars(added), saved.metrics)
     assert earlier["episodes"].isnull().all() and (run.metrics["episodes"][..., -1] > 0).all()
     assert (run.final() > saved.final()).all()
 
